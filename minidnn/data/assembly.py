@@ -1,0 +1,161 @@
+"""From what a reader found to a Dataset: the layout of images and the numbering of classes."""
+
+from __future__ import annotations
+
+import math
+import unicodedata
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidnn.data import storage
+from minidnn.data.dataset import Dataset
+from minidnn.data.images import conform
+from minidnn.data.parts import Options, Part, listing
+from minidnn.errors import DataError, ShapeError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+def assemble(train: Part, options: Options) -> Dataset:
+    """Check a part and its test part, and give them one image shape and one list of classes."""
+    x, labels = _images(train, options), _labels(train)
+    classes = np.unique(labels)
+    names = [str(label) for label in classes.tolist()]
+    if train.class_names is not None:
+        names = _stated_names(train)
+        classes = np.array(names) if labels.dtype.kind == "U" else np.arange(len(names))
+    dataset = Dataset(x, _positions(labels, classes, train.origin), names, paths=train.paths)
+    if train.test is not None:
+        dataset.test = _test_set(train.test, dataset, classes, options)
+    return dataset
+
+
+def _test_set(test: Part, train: Dataset, classes: NDArray[Any], options: Options) -> Dataset:
+    x, labels = _images(test, options), _labels(test)
+    if x.shape[1:] != train.x.shape[1:]:
+        raise DataError(
+            f"{test.origin}: the test images have shape {x.shape[1:]}, "
+            f"but the training images {train.x.shape[1:]}"
+        )
+    if test.class_names is not None and _stated_names(test) != train.class_names:
+        raise DataError(f"{test.origin}: the class names differ from the training part's")
+    if "U" in (labels.dtype.kind, classes.dtype.kind):
+        labels, classes = labels.astype(str), classes.astype(str)
+    unseen = np.setdiff1d(labels, classes[np.unique(train.y)])
+    if unseen.size:
+        raise DataError(
+            f"{test.origin}: class {listing(unseen.tolist())} is only in the test part, "
+            "so it cannot be learnt"
+        )
+    y = _positions(labels, classes, test.origin)
+    return Dataset(x, y, train.class_names, paths=test.paths)
+
+
+def _stated_names(part: Part) -> list[str]:
+    names = [unicodedata.normalize("NFC", name) for name in part.class_names or []]
+    if not names or "" in names or len(set(names)) != len(names):
+        raise DataError(f"{part.origin}: expected distinct class names, found {listing(names)}")
+    return names
+
+
+def _positions(labels: NDArray[Any], classes: NDArray[Any], origin: str) -> NDArray[np.int64]:
+    """Where each label stands in `classes`."""
+    unknown = np.flatnonzero(~np.isin(labels, classes))
+    if unknown.size:
+        raise DataError(
+            f"{origin}: sample {unknown[0]} has label {labels[unknown[0]].item()!r}, "
+            f"which is not one of the {len(classes)} named classes"
+        )
+    order = np.argsort(classes)
+    return order[np.searchsorted(classes, labels, sorter=order)].astype(np.int64)
+
+
+def _labels(part: Part) -> NDArray[Any]:
+    """One label a sample, as int64 or as NFC text."""
+    labels = part.labels
+    if labels.ndim not in (1, 2) or len(labels) != len(part.x) or not labels.size:
+        raise DataError(
+            f"{part.origin}: expected one label for each of {len(part.x):,} images, "
+            f"found labels of shape {labels.shape}"
+        )
+    if labels.ndim == 2:
+        labels = labels[:, 0] if labels.shape[1] == 1 else _from_one_hot(labels, part.origin)
+    if labels.dtype.kind == "U":
+        labels = np.array([unicodedata.normalize("NFC", label) for label in labels.tolist()])
+        _refuse(labels == "", part.origin, "has an empty label")
+        return labels
+    with np.errstate(invalid="ignore"):
+        whole = np.array(labels, dtype=np.int64)
+        _refuse(whole != labels, part.origin, "has a label that is not a whole number")
+    return whole
+
+
+def _from_one_hot(labels: NDArray[Any], origin: str) -> NDArray[Any]:
+    if labels.dtype.kind == "U":
+        raise DataError(f"{origin}: expected one label an image, found {labels.shape[1]}")
+    one_hot = ((labels == 1).sum(axis=1) == 1) & ((labels != 0).sum(axis=1) == 1)
+    _refuse(~one_hot, origin, f"has {labels.shape[1]} labels that are not one-hot")
+    return np.asarray(labels.argmax(axis=1))
+
+
+def _refuse(wrong: Any, origin: str, cause: str, first: int = 0) -> None:
+    if wrong.any():
+        raise DataError(f"{origin}: sample {first + wrong.argmax()} {cause}")
+
+
+def _images(part: Part, options: Options) -> NDArray[Any]:
+    """The part's images as (N, H, W, C), at the size and channels asked for."""
+    x = _channels_last(part, options)
+    if x.dtype.kind == "f":
+        first = 0
+        for chunk in storage.chunks(x):
+            finite = np.isfinite(chunk).all(axis=(1, 2, 3))
+            _refuse(~finite, part.origin, "has a pixel that is NaN or infinite", first)
+            first += len(chunk)
+    if options.size in (None, x.shape[1:3]) and options.channels in (None, x.shape[3]):
+        return x
+    try:
+        with options.progress("Converting images", iterable=x, unit="image", delay=1) as images:
+            return storage.concatenate(
+                conform(image, options.size, options.channels)[np.newaxis] for image in images
+            )
+    except ShapeError as error:
+        raise DataError(f"{part.origin}: {error}") from error
+
+
+def _channels_last(part: Part, options: Options) -> NDArray[Any]:
+    x = part.x
+    if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4):
+        raise DataError(
+            f"{part.origin}: expected images as numbers of shape (N, H, W), (N, H, W, C) or "
+            f"(N, pixels), found {x.dtype} of shape {x.shape}"
+        )
+    if not x.size:
+        raise DataError(f"{part.origin}: holds no images (their shape is {x.shape})")
+    if x.dtype.kind == "b":
+        x = x.view(np.uint8)
+    if x.ndim == 2:
+        shape = image_shape(x.shape[1], options)
+        if shape is None:
+            raise DataError(
+                f"{part.origin}: {x.shape[1]} values a sample make no square image: if they are "
+                "all pixels, give the images' size as (height, width)"
+            )
+        return x.reshape(len(x), *shape)
+    if x.ndim == 3:
+        return x[..., np.newaxis]
+    if x.shape[1] in (1, 3) and x.shape[3] > 4:  # PyTorch's layout
+        return x.transpose(0, 2, 3, 1)
+    return x
+
+
+def image_shape(values: int, options: Options) -> tuple[int, int, int] | None:
+    """The image that a flat row of values makes: of the size asked for if it fits, else square."""
+    grey, colour = math.isqrt(values), math.isqrt(values // 3)
+    shapes = [(grey, grey, 1), (colour, colour, 3)]
+    if options.size:
+        size = options.size
+        shapes = [(*size, 1), (*size, options.channels or 1), *shapes, (*size, 3)]
+    return next((shape for shape in shapes if math.prod(shape) == values > 0), None)

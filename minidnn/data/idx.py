@@ -1,0 +1,89 @@
+"""IDX, the format of MNIST: one file of images and one of labels, gzipped or not."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidnn.data import storage
+from minidnn.data.parts import Options, Part, listing, role
+from minidnn.errors import DataError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+def has_magic(head: bytes) -> bool:
+    return len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _DTYPES and 1 <= head[3] <= 4
+
+
+def file_size(head: bytes) -> int:
+    """The length of the unpacked file that begins with `head`, according to its header."""
+    dtype, shape = _header(head, "")
+    return 4 + 4 * len(shape) + math.prod(shape) * dtype.itemsize
+
+
+def read(files: list[Path], options: Options) -> Part:
+    """Read a file of images and a file of labels, in either order."""
+    labels = [path for path in files if _holds_labels(path)]
+    images = [path for path in files if path not in labels]
+    if len(images) != 1 or len(labels) != 1:
+        raise DataError(
+            f"{files[0].parent}: expected one IDX file of images and one of labels, found "
+            f"{len(images)} of images and {len(labels)} of labels: "
+            f"{listing([path.name for path in files])}"
+        )
+    origin = f"{images[0]} with {labels[0].name}"
+    return Part(origin, _read_array(images[0]), _read_array(labels[0]))
+
+
+def with_partner(path: Path, neighbours: list[Path]) -> list[Path]:
+    """An IDX file and the one among its neighbours that completes it."""
+    others = [
+        other
+        for other in neighbours
+        if role(other.name) == role(path.name) and _holds_labels(other) != _holds_labels(path)
+    ]
+    namesakes = [other for other in others if _set_name(other) == _set_name(path)]
+    return [path, *(namesakes or others)]
+
+
+def _set_name(path: Path) -> str:
+    return re.sub(r"images?|labels?|idx\d?|ubyte|gz$|[\W_]", "", path.name.lower())
+
+
+def _holds_labels(path: Path) -> bool:
+    with storage.open_stream(path) as stream:
+        _, shape = _header(stream.read(20), str(path))
+    return shape[1:] in ((), (1,))
+
+
+def _header(head: bytes, origin: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    if not has_magic(head):
+        raise DataError(f"{origin}: expected an IDX header, found the bytes {head[:4]!r}")
+    rank = head[3]
+    if len(head) < 4 + 4 * rank:
+        raise DataError(f"{origin}: the IDX header is cut short")
+    return np.dtype(_DTYPES[head[2]]), struct.unpack_from(f">{rank}I", head, 4)
+
+
+def _read_array(path: Path) -> NDArray[Any]:
+    origin = str(path)
+    with storage.open_stream(path) as stream:
+        dtype, shape = _header(stream.read(20), origin)
+        count, offset = math.prod(shape), 4 + 4 * len(shape)
+        if not count:
+            raise DataError(f"{origin}: holds no samples (its shape is {shape})")
+        if storage.is_packed(stream):
+            storage.check_packed_claim(count * dtype.itemsize, path.stat().st_size, origin)
+            stream.seek(offset)
+            return storage.read_rest(stream, dtype, count, origin).reshape(shape)
+        storage.check_claim(count * dtype.itemsize, path.stat().st_size - offset, origin)
+    return storage.map_or_read(path, offset, dtype, count).reshape(shape)

@@ -1,0 +1,175 @@
+"""NumPy's .npz archives. `numpy.load` is not used: it trusts headers and reads members whole."""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+import tokenize
+import zipfile
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from minidnn.data import storage
+from minidnn.data.parts import Options, Part, choose_parts, listing, words
+from minidnn.errors import DataError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_IMAGE_WORDS = {"x", "image", "images", "imgs", "data", "inputs", "features", "pixels"}
+_LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
+_CLASS_NAME_KEYS = {"class_names", "classes", "label_names", "target_names"}
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a name and of an extra field
+
+
+def read(files: list[Path], options: Options) -> Part:
+    (path,) = files
+    try:
+        with storage.reading(path), zipfile.ZipFile(path) as archive:
+            return _read_archive(_Archive(path, archive))
+    except (zipfile.BadZipFile, RuntimeError, UnicodeError, OverflowError) as error:
+        raise DataError(f"{path}: the archive is damaged or cut short ({error})") from error
+
+
+def _read_archive(archive: _Archive) -> Part:
+    keys = list(archive.members)
+    if keys in (["arr_0", "arr_1"], ["arr_0", "arr_1", "arr_2", "arr_3"]):
+        return _read_unnamed(archive, keys)
+    name_keys = [key for key in keys if key.lower() in _CLASS_NAME_KEYS]
+    sample_keys = {
+        key: key
+        for key in keys
+        if key not in name_keys and _words(key) & (_IMAGE_WORDS | _LABEL_WORDS)
+    }
+    if not sample_keys:
+        raise _unknown_keys(archive.path, keys)
+    train_keys, test_keys = choose_parts(sample_keys, str(archive.path))
+    train = _read_pair(archive, train_keys)
+    if test_keys:
+        train.test = _read_pair(archive, test_keys)
+    if name_keys:
+        names = archive.array(name_keys[0])
+        if names.ndim != 1:
+            raise DataError(f"{archive.path}: expected a list of class names, found {names.shape}")
+        if names.dtype.kind == "U":
+            train.class_names = names.tolist()
+    return train
+
+
+def _read_unnamed(archive: _Archive, keys: list[str]) -> Part:
+    """What `savez(path, x, y)` or `savez(path, x, y, x_test, y_test)` wrote."""
+    train = archive.part(*keys[:2])
+    if keys[2:]:
+        train.test = archive.part(*keys[2:])
+    return train
+
+
+def _read_pair(archive: _Archive, keys: list[str]) -> Part:
+    labels = [key for key in keys if _words(key) & _LABEL_WORDS]
+    images = [key for key in keys if key not in labels]
+    if len(images) != 1 or len(labels) != 1:
+        raise _unknown_keys(archive.path, list(archive.members))
+    return archive.part(images[0], labels[0])
+
+
+def _words(key: str) -> set[str]:
+    """The words of a key; none if it describes the samples, as "image_ids" does."""
+    joined = key.lower()
+    for part in ("train", "test", "val"):
+        if joined.replace(part, "") in ("x", "y"):
+            return {joined.replace(part, "")}
+    found = set(words(key))
+    return set() if found & {"id", "ids", "names", "paths", "shape", "size"} else found
+
+
+def _unknown_keys(path: Path, keys: list[str]) -> DataError:
+    return DataError(
+        f"{path}: expected arrays named x and y, or x_train, y_train, x_test and y_test, "
+        f"found {listing(keys, limit=10)}"
+    )
+
+
+class _Archive:
+    def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
+        self.path = path
+        self._zip = archive
+        arrays = [info for info in archive.infolist() if info.filename.endswith(".npy")]
+        self.members = {info.filename.removesuffix(".npy"): info for info in arrays}
+        if not arrays:
+            raise DataError(
+                f"{path}: this zip file holds no NumPy arrays: "
+                "unpack an archive of images, and save a spreadsheet as CSV"
+            )
+        if len(self.members) != len(arrays):
+            raise DataError(f"{path}: two arrays have the same name")
+        for info in archive.infolist():
+            # Opening compares the name with its second copy, so a damaged one cannot hide an array.
+            archive.open(info).close()
+
+    def part(self, images: str, labels: str) -> Part:
+        return Part(f"{self.path} ({images}, {labels})", self.array(images), self.array(labels))
+
+    def array(self, key: str) -> NDArray[Any]:
+        info, origin = self.members[key], f"{self.path} ({key})"
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise DataError(f"{origin}: compressed by a method that NumPy does not use")
+        with self._zip.open(info) as stream:
+            shape, fortran_order, dtype = _header(stream, origin)
+            count, header_bytes = math.prod(shape), stream.tell()
+            claimed = count * dtype.itemsize
+            storage.check_claim(claimed, info.file_size - header_bytes, origin)
+            storage.check_packed_claim(claimed, self.path.stat().st_size, origin)
+            if info.compress_type == zipfile.ZIP_STORED and claimed > storage.MEMORY_LIMIT:
+                # Reading to the end verifies the checksum.
+                found = sum(map(len, iter(lambda: stream.read(storage.CHUNK_BYTES), b"")))
+                storage.check_claim(claimed, found, origin)
+                flat = storage.map_or_read(
+                    self.path, self._start(info) + header_bytes, dtype, count
+                )
+            else:
+                flat = storage.read_rest(stream, dtype, count, origin)
+        array = flat.reshape(shape, order="F" if fortran_order else "C")
+        return _text(array, origin) if dtype.kind in "SU" else array
+
+    def _start(self, info: zipfile.ZipInfo) -> int:
+        with self.path.open("rb") as file:
+            file.seek(info.header_offset)
+            lengths: tuple[int, int] = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        return info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+
+
+def _header(stream: IO[bytes], origin: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    head = io.BytesIO(stream.read(1 << 14))  # so that a false header length allocates nothing
+    try:
+        is_first_version = npy.read_magic(head) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(head)
+    except (ValueError, TypeError, LookupError, SyntaxError, tokenize.TokenError) as error:
+        raise DataError(f"{origin}: the array's header is damaged") from error
+    stream.seek(head.tell())
+    if dtype.hasobject:
+        raise DataError(
+            f"{origin}: holds pickled Python objects, which are never loaded: "
+            "save it as an array of numbers or of str"
+        )
+    if dtype.kind not in "buifSU" or not dtype.itemsize:
+        raise DataError(f"{origin}: expected numbers or text, found {dtype}")
+    if len(shape) > 4 or any(isinstance(length, bool) or length < 1 for length in shape):
+        raise DataError(f"{origin}: expected one or more images or labels, found shape {shape}")
+    return shape, fortran_order, dtype
+
+
+def _text(array: NDArray[Any], origin: str) -> NDArray[Any]:
+    # Going through a codec refuses what is no character, which NumPy would pass on.
+    codec = "utf-8" if array.dtype.kind == "S" else "utf-32-le"
+    data = array.astype(array.dtype.newbyteorder("<")).tobytes()
+    step = array.dtype.itemsize
+    try:
+        texts = [data[at : at + step].decode(codec) for at in range(0, len(data), step)]
+    except UnicodeDecodeError as error:
+        raise DataError(f"{origin}: holds bytes that are not {codec} text") from error
+    return np.array([text.rstrip("\0") for text in texts]).reshape(array.shape)
