@@ -1,0 +1,95 @@
+"""Convolution as a matrix product with the matrix of all patches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from minidnn.buffers import Array, Shape
+from minidnn.ops import Window
+
+# The patch matrix is built for a few samples at a time, so that it stays in cache.
+PATCH_ELEMENTS = 1 << 20
+
+
+def forward(op: Any) -> None:
+    kernel, matrices = op.weights.shape[:3], _matrices(op.weights, op.groups)
+    for some in _slices(op.y, op.weights, op.groups):
+        patches = _patch_matrices(op.x[some], kernel, op.y.shape[1:4], op.window, op.groups)
+        _by_group(op.y[some], op.groups)[...] = patches @ matrices
+    if op.bias is not None:
+        op.y += op.bias
+
+
+def grad_weights(op: Any) -> None:
+    kernel, total = op.dweights.shape[:3], _matrices(op.dweights, op.groups)
+    total[...] = 0
+    for some in _slices(op.dy, op.dweights, op.groups):
+        patches = _patch_matrices(op.x[some], kernel, op.dy.shape[1:4], op.window, op.groups)
+        total += patches.transpose(0, 2, 1) @ _by_group(op.dy[some], op.groups)
+    if op.dbias is not None:
+        op.dbias[...] = op.dy.sum(axis=0).sum(axis=(0, 1, 2), dtype=np.float64)
+
+
+def grad_data(op: Any) -> None:
+    """Each tap hands its share of dy back to the inputs that it read."""
+    kernel, outputs = op.weights.shape[:3], op.dy.shape[1:4]
+    for some in _slices(op.dy, op.weights, op.groups):
+        padded, inner = _padded(op.dx[some], kernel, outputs, op.window)
+        patches = _patches(padded, kernel, outputs, op.window)
+        dy = _by_group(op.dy[some], op.groups)
+        for tap in np.ndindex(kernel):
+            share = dy @ _matrices(op.weights[tap], op.groups).transpose(0, 2, 1)
+            inputs = patches[(..., *tap, slice(None))]
+            inputs += share.transpose(1, 0, 2).reshape(inputs.shape)
+        op.dx[some] = padded[inner]
+
+
+def _slices(y: Array, weights: Array, groups: int) -> Iterator[slice]:
+    per_sample = math.prod(y.shape[1:4]) * math.prod(weights.shape[:4]) * groups
+    step = max(PATCH_ELEMENTS // per_sample, 1)
+    return (slice(start, start + step) for start in range(0, len(y), step))
+
+
+def _matrices(weights: Array, groups: int) -> Array:
+    """A view as (groups, taps * inputs of a group, outputs of a group)."""
+    return weights.reshape(-1, groups, weights.shape[-1] // groups).transpose(1, 0, 2)
+
+
+def _by_group(y: Array, groups: int) -> Array:
+    """A view as (groups, positions, channels of a group)."""
+    return _matrices(y, groups)
+
+
+def _padded(x: Array, kernel: Shape, outputs: Shape, window: Window) -> tuple[Array, Any]:
+    """Zeros that hold every tap, and where in them `x` belongs."""
+    shape, inner = [len(x)], [slice(None)]
+    for length, size, count, stride, dilation, before in zip(
+        x.shape[1:4], kernel, outputs, *window, strict=True
+    ):
+        shape.append(max(before + length, (count - 1) * stride + (size - 1) * dilation + 1))
+        inner.append(slice(before, before + length))
+    return np.zeros((*shape, x.shape[-1]), x.dtype), tuple(inner)
+
+
+def _patches(padded: Array, kernel: Shape, outputs: Shape, window: Window) -> Array:
+    """A view as (batch, *outputs, *kernel, channels)."""
+    sample, *steps, channel = padded.strides
+    strides = np.multiply(steps, window.stride), np.multiply(steps, window.dilation)
+    return np.lib.stride_tricks.as_strided(
+        padded,
+        (len(padded), *outputs, *kernel, padded.shape[-1]),
+        (sample, *strides[0], *strides[1], channel),
+    )
+
+
+def _patch_matrices(x: Array, kernel: Shape, outputs: Shape, window: Window, groups: int) -> Array:
+    """(groups, positions, taps * inputs of a group)."""
+    padded, inner = _padded(x, kernel, outputs, window)
+    padded[inner] = x
+    taps, channels = math.prod(kernel), x.shape[-1] // groups
+    patches = _patches(padded, kernel, outputs, window).reshape(-1, taps, groups, channels)
+    return patches.transpose(2, 0, 1, 3).reshape(groups, -1, taps * channels)

@@ -1,0 +1,446 @@
+"""The ops: all that layers can ask for, and all that a backend must compute.
+
+Spatial ops take (batch, depth, height, width, channels); unused axes have length 1. An op
+overwrites what `written` names. `backends/numpy` is the executable definition of each one.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+
+from minidnn.buffers import Array, Buffer, Shape, Space
+
+_Op = TypeVar("_Op", bound="Op")
+Reducer = Literal["max", "sum", "power"]
+
+# Cells of the int32 "health" arena.
+STOPPED, OVERFLOWED, COMPLETED_STEPS = range(3)
+# Maps whose gradient is computed from their output. The others use their input.
+GRADIENT_FROM_OUTPUT = frozenset({"relu", "sigmoid", "tanh"})
+# Cross-entropy on probabilities raises smaller ones to this.
+PROBABILITY_FLOOR = 1e-12
+
+
+class Op:
+    written: ClassVar[tuple[str, ...]] = ("y",)
+    layer: str = ""  # The name of the layer that the op works for.
+
+    def _buffers(self, written: bool) -> Iterator[Buffer]:
+        for field, value in vars(self).items():
+            if (field in self.written) == written:
+                values = value if type(value) is tuple else (value,)
+                yield from (item for item in values if isinstance(item, Buffer))
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(self._buffers(written=False))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(self._buffers(written=True))
+
+    def with_buffers(self: _Op, replace: Callable[[Buffer], Buffer]) -> _Op:
+        def replaced(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(replaced, value))
+            return replace(value) if isinstance(value, Buffer) else value
+
+        twin = copy.copy(self)
+        vars(twin).update({field: replaced(value) for field, value in vars(self).items()})
+        return twin
+
+
+class Window(NamedTuple):
+    """Along each of three axes, tap j of output o reads o * stride - before + j * dilation."""
+
+    stride: Shape = (1, 1, 1)
+    dilation: Shape = (1, 1, 1)
+    before: Shape = (0, 0, 0)
+
+
+class Strided(NamedTuple):
+    """Where element (i, j, ...) of a copied block lies within one sample, in elements."""
+
+    strides: Shape
+    start: int = 0
+
+
+@dataclass(eq=False, repr=False)
+class Conv(Op):
+    """Weights are (*kernel, in / groups, out). A matmul is a convolution with a kernel of 1."""
+
+    x: Buffer
+    weights: Buffer
+    bias: Buffer | None
+    y: Buffer
+    window: Window
+    groups: int = 1
+
+
+@dataclass(eq=False, repr=False)
+class ConvGradData(Op):
+    written = ("dx",)
+    dy: Buffer
+    weights: Buffer
+    dx: Buffer
+    window: Window
+    groups: int = 1
+
+
+@dataclass(eq=False, repr=False)
+class ConvGradWeights(Op):
+    written = ("dweights", "dbias")
+    x: Buffer
+    dy: Buffer
+    dweights: Buffer
+    dbias: Buffer | None
+    window: Window
+    groups: int = 1
+
+
+@dataclass(eq=False, repr=False)
+class Pool(Op):
+    """Reduces the cells that `tables` (see `Connections.pack`) connects to each output.
+
+    "max" can write each winner's flat position to `indices`, "sum" divides by the tables'
+    divisors, and "power" is the p-norm (of x itself rather than |x| if `signed`).
+    """
+
+    written = ("y", "indices")
+    x: Buffer
+    tables: Buffer
+    y: Buffer
+    reducer: Reducer
+    indices: Buffer | None = None
+    p: float = 1.0
+    signed: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class PoolGrad(Op):
+    """Gathers through in2out. "max" needs `indices`; "power" needs `x` and `y`."""
+
+    written = ("dx",)
+    dy: Buffer
+    tables: Buffer
+    dx: Buffer
+    reducer: Reducer
+    indices: Buffer | None = None
+    x: Buffer | None = None
+    y: Buffer | None = None
+    p: float = 1.0
+    signed: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Gather(Op):
+    """y[n, o, c] = x[n, indices[n, o, c], c], on (batch, positions, channels)."""
+
+    x: Buffer
+    indices: Buffer
+    y: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Scatter(Op):
+    """y = 0, then y[n, indices[n, o, c], c] += x[n, o, c]: unpooling without tables."""
+
+    x: Buffer
+    indices: Buffer
+    y: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Map(Op):
+    """An elementwise function with up to two settings; see `backends/numpy/maps.py`."""
+
+    function: str
+    x: Buffer
+    y: Buffer
+    a: float = 0.0
+    b: float = 0.0
+
+
+@dataclass(eq=False, repr=False)
+class MapGrad(Op):
+    """`saved` is the map's output for GRADIENT_FROM_OUTPUT, and otherwise its input."""
+
+    written = ("dx",)
+    function: str
+    saved: Buffer
+    dy: Buffer
+    dx: Buffer
+    a: float = 0.0
+    b: float = 0.0
+
+
+@dataclass(eq=False, repr=False)
+class Binary(Op):
+    """All three have one rank; `a` and `b` are repeated along their axes of length 1."""
+
+    function: Literal["add", "multiply"]
+    a: Buffer
+    b: Buffer
+    y: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Reduce(Op):
+    """Sums `x` over the axes where `y`, of the same rank, has length 1."""
+
+    x: Buffer
+    y: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Fill(Op):
+    """Sets `y` to zero."""
+
+    y: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Copy(Op):
+    """Copies a block within each sample (or the whole, if not batched). The rest of `y` stays."""
+
+    x: Buffer
+    y: Buffer
+    block: Shape
+    source: Strided
+    target: Strided
+
+
+@dataclass(eq=False, repr=False)
+class Moments(Op):
+    """The mean and biased variance of each channel of (batch, positions, channels)."""
+
+    written = ("mean", "variance")
+    x: Buffer
+    mean: Buffer
+    variance: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Norm(Op):
+    """y = (x - mean) / sqrt(variance + eps) * scale + shift, by channel."""
+
+    x: Buffer
+    mean: Buffer
+    variance: Buffer
+    scale: Buffer
+    shift: Buffer
+    y: Buffer
+    eps: float
+
+
+@dataclass(eq=False, repr=False)
+class NormGradWeights(Op):
+    written = ("dscale", "dshift")
+    x: Buffer
+    mean: Buffer
+    variance: Buffer
+    dy: Buffer
+    dscale: Buffer
+    dshift: Buffer
+    eps: float
+
+
+@dataclass(eq=False, repr=False)
+class NormGradData(Op):
+    """`dscale` and `dshift` are given where the mean and variance came from this batch."""
+
+    written = ("dx",)
+    x: Buffer
+    mean: Buffer
+    variance: Buffer
+    scale: Buffer
+    dy: Buffer
+    dscale: Buffer | None
+    dshift: Buffer | None
+    dx: Buffer
+    eps: float
+
+
+@dataclass(eq=False, repr=False)
+class Softmax(Op):
+    """Along the last axis."""
+
+    x: Buffer
+    y: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class SoftmaxGrad(Op):
+    written = ("dx",)
+    y: Buffer
+    dy: Buffer
+    dx: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Dropout(Op):
+    """Its own gradient. `random` is uint32: the step's key and the number of the first sample."""
+
+    x: Buffer
+    random: Buffer
+    y: Buffer
+    stream: int
+    rate: float
+
+
+@dataclass(eq=False, repr=False)
+class Jitter(Op):
+    """Mirrors or shifts each (height, width, channels) sample at random, filling with zeros."""
+
+    x: Buffer
+    random: Buffer
+    y: Buffer
+    stream: int
+    flip: bool = False
+    reach: tuple[int, int] = (0, 0)  # The largest shifts; (0, 0) with `flip`.
+    inverse: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class FractionalTables(Op):
+    """Draws one u and writes `tables.fractional(...).pack()` to the start of `tables`."""
+
+    written = ("tables",)
+    random: Buffer
+    tables: Buffer
+    stream: int
+    lengths: Shape
+    outputs: Shape
+    kernel: Shape  # 0 for windows that tile the axis.
+
+
+@dataclass(eq=False, repr=False)
+class Loss(Op):
+    """Scores the rows of `y`, which is (batch, rows, channels); see `backends/numpy/losses.py`.
+
+    `target` is shaped like `y`, or holds an int32 label per row; a row whose label is no class
+    counts for nothing. `scores[n]` is the sample's (sum of weight * loss, sum of the metric), and
+    `dy` is scale[0] * weight * the gradient of the row's loss. `weights` is (batch, rows).
+    """
+
+    written = ("scores", "dy")
+    function: str
+    y: Buffer
+    target: Buffer
+    weights: Buffer | None
+    scale: Buffer | None
+    scores: Buffer
+    dy: Buffer | None
+    setting: float = 0.0  # Label smoothing, or MAE's epsilon.
+
+
+@dataclass(eq=False, repr=False)
+class Guard(Op):
+    """Decides whether this step counts.
+
+    Sets health[STOPPED] if a gradient or a loss (column 0 of `scores`) is not finite, or
+    health[OVERFLOWED] is set; if it is still clear, adds 1 to health[COMPLETED_STEPS]. Writes
+    to `factor` what the gradients must be multiplied by to have at most `clip_norm`.
+    """
+
+    written = ("health", "factor")
+    gradients: Buffer
+    scores: tuple[Buffer, ...]
+    health: Buffer
+    factor: Buffer | None = None
+    clip_norm: float = 0.0
+
+
+class Rule(NamedTuple):
+    """An optimizer's formula and fixed settings; see `backends/numpy/updates.py`."""
+
+    name: str
+    first_decay: float = 0.0  # Momentum, or beta 1.
+    second_decay: float = 0.0  # Beta 2, or RMSprop's alpha.
+    eps: float = 0.0
+    weight_decay: float = 0.0
+    clip_value: float = float("inf")
+
+
+@dataclass(eq=False, repr=False)
+class Update(Op):
+    """One optimizer step in place, unless health[STOPPED].
+
+    `rates` is (learning rate, step size, second-moment correction). An element whose new values
+    are not all finite keeps its old ones and sets health[OVERFLOWED].
+    """
+
+    written = ("weights", "first", "second", "health")
+    rule: Rule
+    gradients: Buffer
+    factor: Buffer | None
+    rates: Buffer
+    weights: Buffer
+    first: Buffer
+    second: Buffer
+    health: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Blend(Op):
+    """running = keep * running + take * value, where that is finite, unless health[STOPPED]."""
+
+    written = ("running",)
+    value: Buffer
+    health: Buffer
+    running: Buffer
+    keep: float
+    take: float
+
+
+@dataclass(eq=False, repr=False)
+class Tally(Op):
+    """Adds the two columns of `scores` to the float64 `totals`, unless health[STOPPED]."""
+
+    written = ("totals",)
+    scores: Buffer
+    health: Buffer
+    totals: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Host(Op):
+    """Python inside a program: `function(memo, *inputs)` returns the values of `outputs`.
+
+    Its arrays are NumPy's and are valid only during the call. `memo` is a dictionary that
+    belongs to the runner, for passing values to a later Host op.
+    """
+
+    written = ("outputs",)
+    function: Callable[..., Sequence[Array]]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+class Pause(Op):
+    """Ends a phase. Temporaries last into the next phase; inputs and outputs do not."""
+
+
+class Program(NamedTuple):
+    """Ops in order. Every batched buffer holds `batch` samples, at least one."""
+
+    ops: Sequence[Op]
+    batch: int
+
+    def phases(self) -> list[list[Op]]:
+        phases: list[list[Op]] = [[]]
+        for op in self.ops:
+            if isinstance(op, Pause):
+                phases.append([])
+            else:
+                phases[-1].append(op)
+        return phases
+
+
+def named_buffers(ops: Sequence[Op], space: Space) -> dict[str, Buffer]:
+    """The inputs, outputs or arenas that `ops` use."""
+    buffers = (buffer for op in ops for buffer in op.reads + op.writes)
+    return {buffer.storage.name: buffer for buffer in buffers if buffer.storage.space is space}

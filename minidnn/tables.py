@@ -1,0 +1,227 @@
+"""Connection tables: which inputs each output reads (out2in), and the reverse (in2out).
+
+Tables are kept per axis, and a window is the product of the axes' lists. Padding, dilation, ceil
+mode, adaptive and fractional pooling are then only different tables.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidnn.buffers import Array, Shape
+from minidnn.errors import ShapeError
+
+Position = tuple[int, ...]
+AXES = 3
+HEADER_FIELDS = 5
+
+
+class Lists(NamedTuple):
+    """Ascending lists in CSR form: list i is cells[starts[i]:starts[i + 1]]."""
+
+    starts: Array
+    cells: Array
+
+    @staticmethod
+    def of_counts(counts: Array, cells: Array) -> Lists:
+        return Lists(np.concatenate([[0], np.cumsum(counts)]), cells)
+
+    @property
+    def counts(self) -> Array:
+        return np.diff(self.starts)
+
+    def at(self, index: int) -> list[int]:
+        return [int(cell) for cell in self.cells[self.starts[index] : self.starts[index + 1]]]
+
+
+class Axis(NamedTuple):
+    out2in: Lists
+    in2out: Lists
+    divisors: Array  # Per output. An average divides by their product over the axes.
+
+    @staticmethod
+    def of_counts(length: int, counts: Array, cells: Array, divisors: Array | None = None) -> Axis:
+        readers = np.repeat(np.arange(len(counts)), counts)[np.argsort(cells, kind="stable")]
+        in2out = Lists.of_counts(np.bincount(cells, minlength=length), readers)
+        return Axis(
+            Lists.of_counts(counts, cells), in2out, counts if divisors is None else divisors
+        )
+
+    @staticmethod
+    def of_lists(length: int, out2in: Sequence[Sequence[int]]) -> Axis:
+        cells = np.array([cell for window in out2in for cell in window], np.int64)
+        return Axis.of_counts(length, np.array([len(window) for window in out2in]), cells)
+
+    @staticmethod
+    def of_ranges(length: int, starts: Array, stops: Array) -> Axis:
+        counts = stops - starts
+        shift = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+        return Axis.of_counts(length, counts, np.arange(counts.sum()) + shift)
+
+    @property
+    def length(self) -> int:
+        return len(self.in2out.starts) - 1
+
+    @property
+    def outputs(self) -> int:
+        return len(self.out2in.starts) - 1
+
+    def summing(self) -> Axis:
+        return self._replace(divisors=np.ones_like(self.divisors))
+
+
+class Sliding(NamedTuple):
+    """A window that slides along one axis."""
+
+    length: int
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    ceil_mode: bool = False
+
+    @property
+    def extent(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def outputs(self) -> int:
+        room = self.length + self.before + self.after - self.extent
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        count = -(-room // self.stride) + 1
+        return count - 1 if (count - 1) * self.stride >= self.length + self.before else count
+
+    def padded_to_same(self) -> Sliding:
+        covered = (-(-self.length // self.stride) - 1) * self.stride + self.extent
+        total = max(covered - self.length, 0)
+        return self._replace(before=total // 2, after=total - total // 2)
+
+    def table(self, count_padding: bool = False) -> Axis:
+        origins = np.arange(self.outputs) * self.stride - self.before
+
+        def taps_below(limit: int) -> Array:
+            return np.asarray(np.clip(-((origins - limit) // self.dilation), 0, self.kernel))
+
+        first, stop = taps_below(0), taps_below(self.length)
+        counts = stop - first
+        taps = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        cells = np.repeat(origins, counts) + taps * self.dilation
+        divisors = taps_below(self.length + self.after) if count_padding else None
+        return Axis.of_counts(self.length, counts, cells, divisors)
+
+
+def identity(length: int) -> Axis:
+    return Sliding(length, 1).table()
+
+
+def adaptive(length: int, outputs: int) -> Axis:
+    index = np.arange(outputs)
+    return Axis.of_ranges(length, index * length // outputs, -(-(index + 1) * length // outputs))
+
+
+def fractional(length: int, outputs: int, kernel: int, u: float) -> Axis:
+    """Paddle's rule, with kernel 0 for none. All in float32: float64 moves about 1% of windows."""
+    single = np.float32
+    if kernel:
+        step = single(length - kernel) / single(max(outputs - 1, 1))
+        phase = single(u)
+    else:
+        step, whole = single(length) / single(outputs), length // outputs
+        phase = single(u) * min(
+            single(whole + 2) / step - single(1),
+            single(length + 1 - whole) / step - single(outputs - 1),
+        )
+    edges = ((np.arange(outputs + 1, dtype=single) + phase) * step).astype(np.int64)
+    edges -= edges[0]
+    starts = np.minimum(edges[:-1], length - 1)
+    stops = edges[:-1] + kernel if kernel else edges[1:]
+    return Axis.of_ranges(length, starts, np.clip(stops, starts + 1, length))
+
+
+def fractional_capacity(lengths: Shape, outputs: Shape, kernel: Shape) -> int:
+    """The most cells that packed fractional tables can take, whatever u is drawn."""
+    sizes = zip(lengths, outputs, kernel, strict=True)
+    return sum(
+        HEADER_FIELDS + (2 * count + length + 2) + 2 * (count * size if size else length + count)
+        for length, count, size in sizes
+    )
+
+
+class Connections(NamedTuple):
+    """The tables of every spatial axis of a layer."""
+
+    axes: tuple[Axis, ...]
+
+    @property
+    def input_shape(self) -> Shape:
+        return tuple(axis.length for axis in self.axes)
+
+    @property
+    def output_shape(self) -> Shape:
+        return tuple(axis.outputs for axis in self.axes)
+
+    def out2in(self, position: Any) -> list[Position]:
+        return _product([axis.out2in for axis in self.axes], position)
+
+    def in2out(self, position: Any) -> list[Position]:
+        return _product([axis.in2out for axis in self.axes], position)
+
+    def reversed(self) -> Connections:
+        return Connections(
+            tuple(Axis(axis.in2out, axis.out2in, axis.in2out.counts) for axis in self.axes)
+        )
+
+    def pack(self) -> Array:
+        """One int32 array for a backend, with leading axes of length 1 added to make three.
+
+        It opens with five cells per axis: the input length, the output length, and where in the
+        array its out2in starts, in2out starts and divisors lie. Starts index the same array.
+        """
+        header: list[int] = []
+        body: list[Array] = []
+        at = AXES * HEADER_FIELDS
+        for axis in (identity(1),) * (AXES - len(self.axes)) + self.axes:
+            header += [axis.length, axis.outputs]
+            for starts, cells in (axis.out2in, axis.in2out):
+                header.append(at)
+                body += [starts + at + len(starts), cells]
+                at += len(starts) + len(cells)
+            header.append(at)
+            body.append(axis.divisors)
+            at += axis.outputs
+        return np.concatenate([np.array(header), *body]).astype(np.int32)
+
+    @staticmethod
+    def unpack(packed: Array) -> Connections:
+        def lists(at: int, count: int) -> Lists:
+            starts = packed[at : at + count + 1]
+            return Lists(starts - starts[0], packed[starts[0] : starts[-1]])
+
+        header = packed[: AXES * HEADER_FIELDS].reshape(AXES, HEADER_FIELDS).tolist()
+        return Connections(
+            tuple(
+                Axis(lists(out2in, outputs), lists(in2out, length), packed[at : at + outputs])
+                for length, outputs, out2in, in2out, at in header
+            )
+        )
+
+
+def checked_position(position: Any, shape: Shape) -> Position:
+    cells = tuple(position) if isinstance(position, tuple | list | np.ndarray) else (position,)
+    whole = all(isinstance(cell, int | np.integer) for cell in cells)
+    if not whole or len(cells) != len(shape):
+        raise ShapeError(f"position must be {len(shape)} integers, got {position!r}")
+    if not all(0 <= cell < length for cell, length in zip(cells, shape, strict=True)):
+        raise ShapeError(f"position {position!r} is outside the spatial shape {shape}")
+    return tuple(map(int, cells))
+
+
+def _product(lists: list[Lists], position: Any) -> list[Position]:
+    cells = checked_position(position, tuple(len(axis.starts) - 1 for axis in lists))
+    return list(itertools.product(*map(Lists.at, lists, cells)))
