@@ -1,0 +1,112 @@
+"""Longer programs, whose temporaries a backend may place, reuse or fuse away."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from minidnn import ops
+from minidnn.backends.conformance.sketch import Case, Sketch
+from minidnn.buffers import Array, Buffer
+from minidnn.tables import Connections, Sliding
+
+SAME = ops.Window(before=(0, 1, 1))
+
+
+def _classifier(sketch: Sketch, function: str, channels: int, filters: int, pause: bool) -> None:
+    """Convolution, activation, max pooling and a dense layer, forward and backward."""
+    x = sketch.input("x", (1, 6, 7, channels))
+    kernel, bias = sketch.weights(1, 3, 3, channels, filters), sketch.weights(filters)
+    matrix = sketch.weights(1, 1, 1, 9 * filters, 5)
+    tables = Buffer.constant(
+        Connections((Sliding(6, 2, 2).table(), Sliding(7, 2, 2).table())).pack()
+    )
+    linear, active, dactive, dlinear = (sketch.temporary((1, 6, 7, filters)) for _ in range(4))
+    pooled, dpooled = (sketch.temporary((1, 3, 3, filters)) for _ in range(2))
+    indices = sketch.temporary((1, 3, 3, filters), np.int32)
+    flat, dflat = (item.reshape(sketch.batch, 1, 1, 1, -1) for item in (pooled, dpooled))
+    logits = sketch.output("logits", (1, 1, 1, 5))
+    sketch.add(
+        ops.Conv(x, kernel, bias, linear, SAME),
+        ops.Map(function, linear, active),
+        ops.Pool(active, tables, pooled, "max", indices),
+        ops.Conv(flat, matrix, None, logits, ops.Window()),
+    )
+    if pause:
+        dlogits = sketch.input("dlogits", (1, 1, 1, 5))
+        sketch.add(ops.Pause())
+    else:
+        dlogits = sketch.temporary((1, 1, 1, 5))
+        labels = sketch.feed("labels", sketch.rng.integers(5, size=(sketch.batch, 1), dtype="i4"))
+        scale = sketch.feed("scale", sketch.uniform(0.1, 1, 1), batched=False)
+        y, dy = (item.reshape(sketch.batch, 1, 5) for item in (logits, dlogits))
+        scores = sketch.output("scores", (2,))
+        sketch.add(ops.Loss("softmax_cross_entropy", y, labels, None, scale, scores, dy))
+    saved = active if function in ops.GRADIENT_FROM_OUTPUT else linear
+    dkernel, dbias = sketch.gradient(*kernel.shape), sketch.gradient(filters)
+    sketch.add(
+        ops.ConvGradWeights(flat, dlogits, sketch.gradient(*matrix.shape), None, ops.Window()),
+        ops.ConvGradData(dlogits, matrix, dflat, ops.Window()),
+        ops.PoolGrad(dpooled, tables, dactive, "max", indices),
+        ops.MapGrad(function, saved, dactive, dlinear),
+        ops.ConvGradWeights(x, dlinear, dkernel, dbias, SAME),
+        ops.ConvGradData(dlinear, kernel, sketch.output("dx", x.shape[1:]), SAME),
+    )
+
+
+def _activated(sketch: Sketch, function: str, a: float = 0.0, shared: bool = False) -> None:
+    """NaN survives a fused activation. If `shared`, another op needs the value before it."""
+    values = sketch.normal(sketch.batch, 1, 1, 2, 300)
+    values[0, 0, 0, 0, -1] = math.nan
+    sketch.nonfinite = True
+    shape = (1, 1, 2, 17)
+    linear, y = sketch.temporary(shape), sketch.output("y", shape)
+    weights, bias = sketch.weights(1, 1, 1, 300, 17), sketch.weights(17)
+    sketch.add(
+        ops.Conv(sketch.feed("x", values), weights, bias, linear, ops.Window()),
+        ops.Map(function, linear, y, a),
+    )
+    if shared:
+        sketch.add(ops.Binary("add", linear, y, sketch.output("sum", shape)))
+
+
+def _remember(memo: dict[Any, Any], x: Array, weights: Array) -> tuple[Array, Array]:
+    memo["x"] = x.copy()
+    return x[::-1] * weights, x.sum(axis=0)
+
+
+def _recall(memo: dict[Any, Any], x: Array) -> tuple[Array]:
+    return (x + memo.pop("x"),)
+
+
+def _host(sketch: Sketch) -> None:
+    """Python sees what earlier ops wrote, later ops see what it returns, and both cross a pause."""
+    before, during, after, recalled = (sketch.temporary((17,)) for _ in range(4))
+    sketch.add(
+        ops.Map("affine", sketch.input("x", (17,)), before, 2.0, 1.0),
+        ops.Host(_remember, (before, sketch.weights(17)), (during, sketch.gradient(17))),
+        ops.Map("affine", during, after, -1.0, 0.5),
+        ops.Map("relu", after, sketch.output("y", (17,))),
+        ops.Pause(),
+        ops.Host(_recall, (sketch.input("z", (17,)),), (recalled,)),
+        ops.Binary("multiply", recalled, after, sketch.output("product", (17,))),
+    )
+
+
+def cases() -> Iterator[Case]:
+    for function, batch, channels, filters, pause in [
+        ("relu", 19, 1, 8, False),
+        ("relu", 3, 16, 40, True),
+        ("tanh", 3, 3, 17, False),
+        ("gelu", 1, 8, 3, True),
+    ]:
+        name = f"classifier-{function}" + ("-paused" if pause else "")
+        sizes = {"channels": channels, "filters": filters}
+        yield Case(name, _classifier, batch, function=function, pause=pause, **sizes)
+    yield Case("matmul-then-relu", _activated, function="relu")
+    yield Case("matmul-then-leaky_relu", _activated, 19, function="leaky_relu", a=0.25)
+    yield Case("matmul-then-relu-shared", _activated, function="relu", shared=True)
+    yield Case("host-and-pause", _host)
