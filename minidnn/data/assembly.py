@@ -154,7 +154,7 @@ def _channels_last(part: Part, options: Options) -> NDArray[Any]:
 def image_shape(values: int, options: Options) -> tuple[int, int, int] | None:
     """The image that a flat row of values makes: of the size asked for if it fits, else square."""
     grey, colour = math.isqrt(values), math.isqrt(values // 3)
-    shapes = [(grey, grey, 1), (colour, colour, 3)]
+    shapes = [(grey, grey, 1), (colour, colour, 3)] if colour > 1 else [(grey, grey, 1)]
     if options.size:
         size = options.size
         shapes = [(*size, 1), (*size, options.channels or 1), *shapes, (*size, 3)]

@@ -18,6 +18,7 @@ Size: TypeAlias = int | Sequence[int]
 ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
 
 MAX_PIXELS = 120_000_000
+_STRIP_ROWS = 128  # bounds the temporary arrays for a large photo
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
 
 
@@ -46,7 +47,7 @@ def read_image(
         return pixels if size is None else _pick_nearest(pixels, size)
     if channels not in (None, 1, 3):
         raise ArgumentError(f"an image file gives 1 or 3 channels, found channels={channels}")
-    return conform(decoding.decode(source, size), size, channels)
+    return np.require(conform(decoding.decode(source, size), size, channels), requirements="CW")
 
 
 def conform(array: ArrayLike, size: Size | None, channels: int | None) -> NDArray[Any]:
@@ -79,11 +80,12 @@ def conform(array: ArrayLike, size: Size | None, channels: int | None) -> NDArra
 
 def over_white(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """Lay 8-bit pixels whose last channel is alpha over a white ground."""
-    ink = np.subtract(255, pixels[..., :-1], dtype=np.uint16)
-    ink *= pixels[..., -1:]
-    ink += 127
-    ink //= 255
-    return np.invert(ink.astype(np.uint8))
+    flat = np.empty_like(pixels[..., :-1])
+    for top in range(0, len(pixels), _STRIP_ROWS):
+        strip = pixels[top : top + _STRIP_ROWS].astype(np.uint16)
+        ink = (255 - strip[..., :-1]) * strip[..., -1:]
+        flat[top : top + _STRIP_ROWS] = 255 - (ink + 127) // 255
+    return flat
 
 
 def _drop_channels(pixels: NDArray[Any], channels: int) -> NDArray[Any]:

@@ -78,10 +78,6 @@ def _read_pair(archive: _Archive, keys: list[str]) -> Part:
 
 def _words(key: str) -> set[str]:
     """The words of a key; none if it describes the samples, as "image_ids" does."""
-    joined = key.lower()
-    for part in ("train", "test", "val"):
-        if joined.replace(part, "") in ("x", "y"):
-            return {joined.replace(part, "")}
     found = set(words(key))
     return set() if found & {"id", "ids", "names", "paths", "shape", "size"} else found
 
@@ -107,8 +103,10 @@ class _Archive:
         if len(self.members) != len(arrays):
             raise DataError(f"{path}: two arrays have the same name")
         for info in archive.infolist():
-            # Opening compares the name with its second copy, so a damaged one cannot hide an array.
-            archive.open(info).close()
+            # The zip directory has no checksum, and a wrong name or length there hides arrays.
+            archive.open(info).close()  # compares the name with its second copy
+            if b"PK\1\2" in info.comment:
+                raise zipfile.BadZipFile("an entry of its directory runs into the next")
 
     def part(self, images: str, labels: str) -> Part:
         return Part(f"{self.path} ({images}, {labels})", self.array(images), self.array(labels))

@@ -54,8 +54,9 @@ class Part:
 
 def words(name: str) -> list[str]:
     """The lower-case words of a file's, folder's or array's name."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    return re.findall(r"t10k|[^\W\d_]+", spaced.lower())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    spaced = re.sub(r"^([xy]?)(train|test|val)([xy]?)$", r"\1 \2 \3", spaced)  # as in "xtrain"
+    return re.findall(r"t10k|[^\W\d_]+", spaced)
 
 
 def role(name: str) -> str | None:

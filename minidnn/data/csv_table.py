@@ -1,0 +1,174 @@
+"""CSV with one image a row: a column of labels and a column for each pixel."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from decimal import Decimal, InvalidOperation
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from minidnn.data import storage
+from minidnn.data.csv_layout import Layout, find_layout
+from minidnn.data.csv_text import Row, is_number, open_table
+from minidnn.data.parts import Options, Part
+from minidnn.errors import DataError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MAX_LABEL_CHARACTERS = 256
+_BLOCK_CELLS = 1 << 17
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_NO_LABEL = re.compile(r"|nan|n/a|<na>|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
+_NO_NUMERIC_LABEL = re.compile(r"na|null|none|-+|\?|[+-]?inf", re.IGNORECASE)
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f]")
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|average|mean):?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")
+
+
+def read(files: list[Path], options: Options) -> Part:
+    (path,) = files
+    layout = find_layout(open_table(path), options)
+    labels, marks = _Labels(layout), _DecimalMarks(layout)
+
+    def blocks() -> Iterator[NDArray[np.float32]]:
+        samples = layout.samples()
+        with options.progress(f"Reading {path.name}", unit="row", delay=1) as bar:
+            while rows := list(islice(samples, max(1, _BLOCK_CELLS // layout.width))):
+                yield _parse_pixels(layout, rows, marks)
+                labels.add(rows)
+                bar.update(len(rows))
+
+    x = _bytes_if_possible(blocks(), len(layout.pixels))
+    marks.check()
+    return Part(str(path), x, labels.array())
+
+
+def _bytes_if_possible(blocks: Iterator[NDArray[np.float32]], width: int) -> NDArray[Any]:
+    """Join blocks as uint8, or as float32 from the first value that is not a byte."""
+    with storage.Spool() as spool:
+        for block in blocks:
+            as_bytes = block.clip(0, 255).astype(np.uint8)
+            if not np.array_equal(as_bytes, block):
+                earlier = storage.chunks(spool.array(as_bytes.dtype).reshape(-1, width))
+                widened = (chunk.astype(np.float32) for chunk in earlier)
+                return storage.concatenate(chain(widened, [block], blocks))
+            spool.write(as_bytes.tobytes())
+        return spool.array(np.dtype(np.uint8)).reshape(-1, width)
+
+
+def _parse_pixels(layout: Layout, rows: list[Row], marks: _DecimalMarks) -> NDArray[np.float32]:
+    lines = [";".join([row.cells[column] for column in layout.pixels]) for row in rows]
+    if not all(map(str.strip, lines)):
+        _refuse_pixels(layout, rows)
+    try:
+        dotted = [line.replace(",", ".") for line in lines]
+        values = np.loadtxt(dotted, delimiter=";", comments=None, ndmin=2)
+    except ValueError:
+        _refuse_pixels(layout, rows)
+    if values.shape != (len(rows), len(layout.pixels)) or not np.abs(values).max() <= _FLOAT32_MAX:
+        _refuse_pixels(layout, rows)
+    for row, line in zip(rows, lines, strict=True):
+        marks.note(row, line)
+    return values.astype(np.float32)
+
+
+def _refuse_pixels(layout: Layout, rows: list[Row]) -> NoReturn:
+    """Find the cell that stopped the fast parser."""
+    for row in rows:
+        for column in layout.pixels:
+            cell = row.cells[column].strip()
+            if not is_number(cell) or abs(float(cell.replace(",", "."))) > _FLOAT32_MAX:
+                found = repr(cell[:40]) if cell else "an empty cell"
+                raise DataError(
+                    f"{layout.where(row.number, column)}: expected a pixel value, found {found}"
+                )
+    raise DataError(
+        f"{layout.table.path}, rows {rows[0].number} to {rows[-1].number}: "
+        "a pixel value is broken over two lines"
+    )
+
+
+class _DecimalMarks:
+    """Refuses 1,234 unless some other cell, such as 0,5, shows that its mark is a decimal one."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        # A point groups thousands only where the comma is free to be the decimal mark.
+        self._unproven = {",", "."} if layout.table.delimiter in ";\t" else {","}
+        self._doubts: dict[str, str] = {}
+
+    def note(self, row: Row, line: str) -> None:
+        for mark in [mark for mark in self._unproven if mark in line]:
+            for column in self._layout.pixels:
+                cell = row.cells[column]
+                if mark not in cell:
+                    continue
+                if not _THOUSANDS.fullmatch(cell):
+                    self._unproven.remove(mark)
+                    self._doubts.pop(mark, None)
+                    break
+                if mark not in self._doubts:
+                    self._doubts[mark] = f"{self._layout.where(row.number, column)}: {cell!r}"
+
+    def check(self) -> None:
+        for doubt in self._doubts.values():
+            raise DataError(
+                f"{doubt} could be a fraction or a number in the thousands: "
+                "save the file without thousands separators, or with another number of decimals"
+            )
+
+
+class _Labels:
+    """The label column, kept as one code a row."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._codes: list[int] = []
+        self._seen: dict[str, tuple[int, int]] = {}  # each label's code and first row
+
+    def add(self, rows: list[Row]) -> None:
+        for row in rows:
+            label = row.cells[self._layout.label].strip()
+            if label.isdecimal():  # in any script, such as full-width digits
+                label = "".join(str(int(digit)) for digit in label)
+            self._codes.append(self._seen.setdefault(label, (len(self._seen), row.number))[0])
+
+    def array(self) -> NDArray[Any]:
+        """Integers if every label is a number, else text."""
+        texts = [label for label in self._seen if not is_number(label)]
+        for label in texts:
+            self._check_text(label, among_numbers=len(texts) == 1 < len(self._seen))
+        distinct = list(self._seen) if texts else [self._whole(label) for label in self._seen]
+        return np.array(distinct)[self._codes]
+
+    def _check_text(self, label: str, *, among_numbers: bool) -> None:
+        if _NO_LABEL.fullmatch(label) or (among_numbers and _NO_NUMERIC_LABEL.fullmatch(label)):
+            self._refuse(label, "the label is missing")
+        if len(label) > MAX_LABEL_CHARACTERS or _CONTROL.search(label):
+            self._refuse(
+                label, f"expected a plain line of at most {MAX_LABEL_CHARACTERS} characters"
+            )
+        code = self._seen[label][0]
+        if _SUMMARY.fullmatch(label) and self._codes.count(code) == 1:
+            self._refuse(label, "this looks like a summary and not a sample, so remove the row")
+        if among_numbers and self._codes.count(code) == 1:
+            self._refuse(label, "every other label is a number")
+
+    def _whole(self, label: str) -> int:
+        try:
+            value = Decimal(label.replace(",", "."))
+            is_whole = value.copy_abs() < 2**63 and value == value.to_integral_value()
+        except InvalidOperation:  # an exponent beyond even Decimal's range
+            is_whole = False
+        if not is_whole:
+            self._refuse(label, "expected a whole number or a name as the label")
+        return int(value)
+
+    def _refuse(self, label: str, cause: str) -> NoReturn:
+        where = self._layout.where(self._seen[label][1], self._layout.label)
+        raise DataError(f"{where}: {cause} (found {label[:40]!r})")
