@@ -1,1 +1,73 @@
+"""minidnn: small CNNs, trained fast on an ordinary CPU. Start with `Sequential`."""
+
+from minidnn import data, layers
+from minidnn.backends.registry import available_backends, register_backend
+from minidnn.errors import (
+    BackendError,
+    DataError,
+    DivergenceError,
+    MinidnnError,
+    ModelFileError,
+    ShapeError,
+)
+from minidnn.layers import *  # noqa: F403
+from minidnn.layers.base import Input, Layer
+from minidnn.layers.custom import CustomLayer, register_layer
+from minidnn.network import Graph, Network, Sequential
+from minidnn.threads import get_num_threads, set_num_threads
+from minidnn.training.callbacks import Callback, CSVLogger, EarlyStopping, ModelCheckpoint
+from minidnn.training.losses import (
+    MAE,
+    MSE,
+    CrossEntropy,
+    CustomLoss,
+    SigmoidCrossEntropy,
+    SoftmaxCrossEntropy,
+    register_loss,
+)
+from minidnn.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, RMSprop
+from minidnn.training.schedules import CosineDecay, OneCycle, StepDecay
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "MAE",
+    "MSE",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "BackendError",
+    "CSVLogger",
+    "Callback",
+    "CosineDecay",
+    "CrossEntropy",
+    "CustomLayer",
+    "CustomLoss",
+    "DataError",
+    "DivergenceError",
+    "EarlyStopping",
+    "Graph",
+    "Input",
+    "Layer",
+    "MinidnnError",
+    "ModelCheckpoint",
+    "ModelFileError",
+    "Network",
+    "OneCycle",
+    "RMSprop",
+    "Sequential",
+    "ShapeError",
+    "SigmoidCrossEntropy",
+    "SoftmaxCrossEntropy",
+    "StepDecay",
+    "available_backends",
+    "data",
+    "get_num_threads",
+    "register_backend",
+    "register_layer",
+    "register_loss",
+    "set_num_threads",
+]
+__all__ += layers.__all__

@@ -1,0 +1,1 @@
+"""Losses, optimizers, schedules, callbacks and the training loop."""

@@ -1,0 +1,159 @@
+"""Checking arguments. `owner` names the layer or call in the error."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from minidnn.buffers import Shape
+from minidnn.errors import ArgumentError, ShapeError
+
+# Kernels index one sample, one weight array and one table with 32 bits.
+MAX_ELEMENTS = 1 << 28
+MAX_RANK = 5
+Padding = str | tuple[tuple[int, int], ...]
+
+
+class SizeError(ArgumentError, ShapeError):
+    """A bad size is both a bad argument and a bad shape."""
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def integer(owner: str, name: str, value: Any, least: int = 1, most: int = MAX_ELEMENTS) -> int:
+    if not _is_integer(value) or not least <= value <= most:
+        bounds = f"at most {most}" if _is_integer(value) and value > most else f"at least {least}"
+        raise SizeError(f"{owner}: {name} must be an integer of {bounds}, got {value!r}")
+    return int(value)
+
+
+def number(
+    owner: str,
+    name: str,
+    value: Any,
+    *,
+    least: float = -math.inf,
+    most: float = math.inf,
+    above: float = -math.inf,
+    below: float = math.inf,
+) -> float:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not (least <= value <= most and above < value < below and abs(value) < 3e38):
+        limits = {"at least": least, "above": above, "at most": most, "below": below}
+        bounds = " and".join(f" {word} {at:g}" for word, at in limits.items() if math.isfinite(at))
+        raise ArgumentError(f"{owner}: {name} must be a finite number{bounds}, got {value!r}")
+    return float(value)
+
+
+def flag(owner: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        hint = ". An activation is a layer of its own, such as nn.ReLU()"
+        raise ArgumentError(
+            f"{owner}: {name} must be True or False, got {value!r}"
+            + (hint if name == "use_bias" and isinstance(value, str) else "")
+        )
+    return bool(value)
+
+
+def choice(owner: str, name: str, value: Any, allowed: Any) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ArgumentError(f"{owner}: {name} must be one of {', '.join(allowed)}, got {value!r}")
+    return value
+
+
+def integers(owner: str, name: str, value: Any, least: int = 1) -> Shape:
+    """A shape without the batch axis, or any other short list of integers."""
+    values = value if _is_sequence(value) else (value,)
+    if not 1 <= len(values) <= MAX_RANK:
+        raise SizeError(f"{owner}: {name} must have 1 to {MAX_RANK} axes, got {value!r}")
+    return tuple(integer(owner, f"each size in {name} {value!r}", item, least) for item in values)
+
+
+def _per_axis(owner: str, name: str, value: Any, rank: int) -> Any:
+    if not _is_sequence(value):
+        return (value,) * rank
+    if len(value) != rank:
+        raise SizeError(f"{owner}: {name} needs one entry for each of {rank} axes, got {value!r}")
+    return value
+
+
+def sizes(owner: str, name: str, value: Any, rank: int, least: int = 1) -> Shape:
+    """An int, or one int per axis."""
+    return tuple(integer(owner, name, item, least) for item in _per_axis(owner, name, value, rank))
+
+
+def padding(owner: str, value: Any, rank: int) -> Padding:
+    """One (before, after) pair per axis, or "same"."""
+    if isinstance(value, str):
+        if value not in ("same", "valid"):
+            raise SizeError(f"{owner}: padding must be sizes, 'same' or 'valid', got {value!r}")
+        return value if value == "same" else ((0, 0),) * rank
+    pairs = [
+        sizes(owner, "padding", item, 2, 0) for item in _per_axis(owner, "padding", value, rank)
+    ]
+    return tuple((before, after) for before, after in pairs)
+
+
+def check_size(owner: str, what: str, shape: Shape) -> None:
+    if math.prod(shape) > MAX_ELEMENTS or len(shape) > MAX_RANK:
+        raise ShapeError(
+            f"{owner}: {what} would have shape {shape}, "
+            f"past the limit of {MAX_ELEMENTS:,} elements and {MAX_RANK} axes"
+        )
+
+
+class Configured:
+    """Keeps each constructor argument in an attribute of the same name."""
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments that make this object again."""
+        parameters = inspect.signature(type(self)).parameters.values()
+        return {
+            parameter.name: getattr(self, parameter.name)
+            for parameter in parameters
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            and parameter.name not in ("name", "backend")
+        }
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
+        return f"{type(self).__name__}({arguments})"
+
+
+class Recorded(Configured):
+    """Remembers its constructor arguments itself, so that users' classes need not."""
+
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        instance = super().__new__(cls)
+        instance._arguments = args, kwargs
+        return instance
+
+    def get_config(self) -> dict[str, Any]:
+        args, kwargs = self._arguments
+        bound = inspect.signature(type(self).__init__).bind_partial(None, *args)
+        config = {**dict(list(bound.arguments.items())[1:]), **kwargs}
+        return {name: value for name, value in config.items() if name not in ("name", "backend")}
+
+
+class Registry(dict[str, type]):
+    """The only classes that a model file can name."""
+
+    def register(self, cls: type, base: type) -> None:
+        if not (isinstance(cls, type) and issubclass(cls, base)):
+            raise ArgumentError(f"expected a subclass of nn.{base.__name__}, got {cls!r}")
+        known = self.get(cls.__name__)
+        if known is not None and known.__module__.startswith("minidnn."):
+            raise ArgumentError(f"{cls.__name__} is a built-in name: rename your class")
+        self[cls.__name__] = cls

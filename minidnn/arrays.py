@@ -1,0 +1,99 @@
+"""Accepting users' arrays without copying them, and checking them a part at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minidnn.backends import Backend
+from minidnn.buffers import Array, Shape
+from minidnn.errors import DataError, ShapeError
+
+SCAN_ELEMENTS = 1 << 16
+
+
+def as_array(what: str, value: Any) -> Any:
+    """A real-valued array, or an object that indexes like one and may read lazily."""
+    if type(value) is not np.ndarray:
+        if hasattr(value, "mask") and isinstance(value.mask, np.ndarray) and value.mask.any():
+            raise DataError(f"{what}: the array has masked values; fill them first")
+        lazy = isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape")
+        # pandas indexes by label, where we need positions.
+        if not lazy or isinstance(value, np.ndarray | np.generic) or hasattr(value, "iloc"):
+            try:
+                value = np.asarray(value)
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise ShapeError(f"{what}: not a rectangular array of numbers: {error}") from None
+    if value.dtype.kind not in "fiub":
+        raise DataError(f"{what}: expected real numbers, got an array of {value.dtype}")
+    return value
+
+
+def as_list(what: str, value: Any, ranks: Sequence[int]) -> list[Any]:
+    """One value for each input or output. A single one may come bare or in a list."""
+    if len(ranks) == 1:
+        listed = isinstance(value, list | tuple) and len(value) == 1
+        return list(value) if listed and getattr(value[0], "ndim", 0) >= ranks[0] else [value]
+    if not isinstance(value, list | tuple) or len(value) != len(ranks):
+        found = len(value) if isinstance(value, list | tuple) else f"one {type(value).__name__}"
+        raise ShapeError(f"{what}: expected a list of {len(ranks)} arrays, got {found}")
+    return list(value)
+
+
+def as_batches(what: str, value: Any, shapes: Sequence[Shape], backend: Backend) -> list[Any]:
+    """Arrays of equal length, holding samples of the given shapes."""
+    if type(value) is np.ndarray and len(shapes) == 1 and value.shape[1:] == shapes[0]:
+        return [as_array(what, value)]  # The usual case, which matters for single images.
+    arrays = as_list(what, value, [len(shape) + 1 for shape in shapes])
+    for index, shape in enumerate(shapes):
+        label = what if len(shapes) == 1 else f"{what}[{index}]"
+        array = backend.adopt(arrays[index])
+        arrays[index] = array = as_array(label, arrays[index] if array is None else array)
+        if tuple(array.shape[1:]) != shape:
+            raise ShapeError(
+                f"{label}: expected shape (batch, {', '.join(map(str, shape))}), "
+                f"got {tuple(array.shape)}{_hint(tuple(array.shape), shape)}"
+            )
+    lengths = [array.shape[0] for array in arrays]
+    if len(set(lengths)) > 1:
+        raise ShapeError(f"{what}: the arrays must have equal lengths, got {lengths}")
+    return arrays
+
+
+def parts(array: Any) -> Iterator[tuple[int, Array]]:
+    """(first sample, a few samples), so that a check needs little memory."""
+    step = max(SCAN_ELEMENTS // max(math.prod(array.shape[1:]), 1), 1)
+    for start in range(0, array.shape[0], step):
+        yield start, np.asarray(array[start : start + step])
+
+
+def check_finite(what: str, array: Any, dtype: np.dtype[Any]) -> None:
+    if array.dtype.kind != "f":
+        return
+    for start, part in parts(array):
+        with np.errstate(over="ignore"):
+            finite = np.isfinite(part.astype(dtype, copy=False))
+        if not finite.all():
+            sample, value = first_failure(start, part, finite)
+            raise DataError(
+                f"{what}: expected finite {dtype} values (no NaN or inf), "
+                f"but sample {sample} holds {value}"
+            )
+
+
+def first_failure(start: int, part: Array, passed: Array) -> tuple[int, Any]:
+    where = tuple(np.argwhere(~passed)[0])
+    return start + int(where[0]), part[where]
+
+
+def _hint(found: Shape, expected: Shape) -> str:
+    if found == expected:
+        return ". For one sample, add a batch axis: x[None]"
+    if (*found[1:], 1) == expected:
+        return ". Add a channel axis: x[..., None]"
+    if len(found) > 2 and (*found[2:], found[1]) == expected:
+        return ". Channels go last, unless the network has data_format='channels_first'"
+    return ""

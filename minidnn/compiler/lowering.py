@@ -1,0 +1,166 @@
+"""The four programs of a network: predict, forward then backward, evaluate, and train.
+
+Feeds are named x0, x1, ... for inputs, dy0, ... for output gradients, and target0, weights0 and
+scale0, ... for losses; `random` and `rates` are described in ops.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from minidnn import ops
+from minidnn.buffers import Buffer, Space
+from minidnn.compiler.autodiff import Gradients
+from minidnn.compiler.builder import Builder
+from minidnn.parameters import MOMENTS, Parameters
+from minidnn.tape import Tape, by_channel
+from minidnn.topology import Topology
+
+
+class Scorer(Protocol):
+    def _emit(self, tape: Tape, op: ops.Loss) -> None: ...
+
+
+class Head(NamedTuple):
+    """How one output is scored."""
+
+    loss: Scorer
+    takes_labels: bool
+    weighted: bool
+
+
+class Lowering:
+    """Builds one program."""
+
+    def __init__(
+        self, topology: Topology, parameters: Parameters, batch: int, training: bool = False
+    ) -> None:
+        self.topology, self.parameters = topology, parameters
+        self.tape = tape = Builder(batch, parameters.dtype, training)
+        self.gradients = Gradients(tape)
+        self.health = parameters.arenas["health"]
+        self.inputs = [
+            tape.input(f"x{index}", topology.outer_shape(tensor))
+            for index, tensor in enumerate(topology.inputs)
+        ]
+        values = dict(zip(topology.inputs, map(self._inward, self.inputs), strict=True))
+        for node in topology.nodes:
+            assert node._layer is not None
+            tape.layer = topology.names[node._layer]
+            reads = [values[read] for read in node._inputs]
+            y = node._layer._emit(tape, reads, parameters.buffers[node._layer])
+            values[node] = y.reshape(batch, *node.shape)
+        tape.layer = ""
+        self.outputs = [values[tensor] for tensor in topology.outputs]
+
+    def predict(self) -> ops.Program:
+        self._return_outputs()
+        return self.tape.finish()
+
+    def forward_backward(self) -> ops.Program:
+        tape = self.tape
+        outputs = self._return_outputs()
+        forward = list(tape.ops)
+        self._blend_statistics()
+        tape.emit(ops.Pause())
+        for index, y in enumerate(outputs):
+            self.gradients.add(y, tape.input(f"dy{index}", y.shape[1:]))
+        self._backward(forward)
+        for index, x in enumerate(self.inputs):
+            tape.output(f"dx{index}", self.gradients.of(x) or tape.emit(ops.Fill(tape.like(x))).y)
+        return tape.finish()
+
+    def evaluate(self, heads: Sequence[Head]) -> ops.Program:
+        for index, scores in enumerate(self._score(heads)):
+            self.tape.output(f"scores{index}", scores)
+        return self.tape.finish()
+
+    def train(self, heads: Sequence[Head], rule: ops.Rule, clip_norm: float | None) -> ops.Program:
+        tape, arenas = self.tape, self.parameters.arenas
+        forward = list(tape.ops)
+        scores = self._score(heads)
+        self._backward(forward)
+        trained = _merged(self.parameters.trainable(self.topology.layers))
+        for frozen in _gaps(trained, arenas["gradients"]):
+            tape.emit(ops.Fill(frozen))  # The guard reads the whole arena.
+
+        factor = None if clip_norm is None else Buffer.new(Space.TEMPORARY, (1,), tape.dtype)
+        tape.emit(ops.Guard(arenas["gradients"], scores, self.health, factor, clip_norm or 0.0))
+        rates = Buffer.new(Space.INPUT, (3,), tape.dtype, name="rates")
+        for weights in trained:
+            gradients, first, second = (
+                self.parameters.beside(arena, weights) for arena in ("gradients", *MOMENTS)
+            )
+            tape.emit(
+                ops.Update(rule, gradients, factor, rates, weights, first, second, self.health)
+            )
+        self._blend_statistics()
+        for index, head_scores in enumerate(scores):
+            tape.emit(ops.Tally(head_scores, self.health, arenas["totals"].part(2 * index, (2,))))
+        return tape.finish()
+
+    def _inward(self, x: Buffer) -> Buffer:
+        rank = len(x.shape) - 1
+        moves = self.topology.data_format == "channels_first" and rank > 1
+        return self.tape.permute(x, (*range(1, rank), 0)) if moves else x
+
+    def _outward(self, y: Buffer) -> Buffer:
+        rank = len(y.shape) - 1
+        moves = self.topology.data_format == "channels_first" and rank > 1
+        return self.tape.permute(y, (rank - 1, *range(rank - 1))) if moves else y
+
+    def _return_outputs(self) -> list[Buffer]:
+        outputs = [self._outward(y) for y in self.outputs]
+        for index, y in enumerate(outputs):
+            self.tape.output(f"y{index}", y)
+        return outputs
+
+    def _score(self, heads: Sequence[Head]) -> tuple[Buffer, ...]:
+        tape, all_scores = self.tape, []
+        for index, (head, y) in enumerate(zip(heads, map(by_channel, self.outputs), strict=True)):
+            rows = y.shape[1:2]
+            form = (rows, np.int32) if head.takes_labels else (y.shape[1:], tape.dtype)
+            target = tape.input(f"target{index}", *form)
+            weights = tape.input(f"weights{index}", rows) if head.weighted else None
+            op = ops.Loss("", y, target, weights, None, tape.new((2,)), None)
+            if tape.training:
+                op.scale = Buffer.new(Space.INPUT, (1,), tape.dtype, name=f"scale{index}")
+                op.dy = tape.like(y)
+            head.loss._emit(tape, op)
+            if op.dy:
+                self.gradients.add(y, op.dy)
+            all_scores.append(op.scores)
+        return tuple(all_scores)
+
+    def _backward(self, forward: Sequence[ops.Op]) -> None:
+        self.gradients.propagate(forward)
+        self.tape.layer = ""
+        for weights in self.parameters.trainable(self.topology.layers):
+            gradient = self.gradients.of(weights)
+            assert gradient is not None  # Every layer reaches an output.
+            self.tape.deliver(gradient, self.parameters.beside("gradients", weights))
+
+    def _blend_statistics(self) -> None:
+        for running, value, keep, take in self.tape.blends:
+            self.tape.emit(ops.Blend(value, self.health, running, keep, take))
+
+
+def _merged(parts: Sequence[Buffer]) -> list[Buffer]:
+    """Neighbouring parts of an arena, joined."""
+    runs: list[Buffer] = []
+    for part in parts:
+        if runs and runs[-1].offset + runs[-1].size == part.offset:
+            runs[-1] = runs[-1].part(0, (runs[-1].size + part.size,))
+        else:
+            runs.append(part.reshape(part.size))
+    return runs
+
+
+def _gaps(runs: Sequence[Buffer], arena: Buffer) -> list[Buffer]:
+    starts = [0, *(run.offset + run.size for run in runs)]
+    stops = [*(run.offset for run in runs), arena.size]
+    spans = zip(starts, stops, strict=True)
+    return [arena.part(start, (stop - start,)) for start, stop in spans if stop > start]

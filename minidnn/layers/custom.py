@@ -1,0 +1,112 @@
+"""Layers that users write in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from minidnn import arguments, ops
+from minidnn.buffers import Array, Buffer, Shape
+from minidnn.errors import ArgumentError, ShapeError
+from minidnn.layers.base import LAYERS, Layer, Weight
+from minidnn.tape import Tape
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+_Class = TypeVar("_Class", bound=type)
+
+
+class CustomLayer(arguments.Recorded, Layer):
+    """Subclass this and write `forward` and `backward`. It runs inside any backend's network.
+
+    Arrays are batched and channels-last. Constructor arguments are saved with the model.
+    """
+
+    if TYPE_CHECKING:  # Subclasses choose how many arrays they take.
+        forward: Any
+        backward: Any
+    else:
+
+        def forward(self, x, *more_inputs_then_weights):
+            """Return `(y, saved)`, where `saved` is anything that `backward` needs."""
+            raise ArgumentError(f"{self._label} must define forward(x), returning (y, saved)")
+
+        def backward(self, saved, dy):
+            """Return the gradient of each argument of `forward`: one array, or a tuple."""
+            raise ArgumentError(f"{self._label} must define backward(saved, dy) to be trained")
+
+    def initial_weights(self, rng: Generator, *input_shapes: Shape) -> Sequence[Any]:
+        """Arrays to train. `forward` receives them after its inputs."""
+        return []
+
+    def output_shape(self, *input_shapes: Shape) -> Sequence[int]:
+        """Without the batch axis. By default, found by calling `forward` on ones."""
+        weights = self.initial_weights(np.random.default_rng(0), *input_shapes)
+        arrays = [np.ones((2, *shape), np.float32) for shape in input_shapes]
+        with np.errstate(all="ignore"):
+            y, _ = self._forward([*arrays, *(np.asarray(array, np.float32) for array in weights)])
+        if y.shape[:1] != (2,):
+            raise ShapeError(f"{self._label}: forward turned a batch of 2 into shape {y.shape}")
+        return y.shape[1:]
+
+    def _is_fixed(self, attribute: str) -> bool:
+        return attribute in ("name", "backend")
+
+    def _check_arity(self, count: int) -> None:
+        """Any number of inputs will do."""
+
+    def _output_shape(self, *shapes: Shape) -> Shape:
+        return arguments.integers(self._label, "the output shape", self.output_shape(*shapes))
+
+    def _weights(self, *shapes: Shape) -> list[Weight]:
+        def weight(index: int, shape: Shape) -> Weight:
+            def initial(rng: Generator, _: str) -> Array:
+                return np.asarray(self.initial_weights(rng, *shapes)[index])
+
+            return Weight(f"weight {index}", shape, initial)
+
+        examples = self.initial_weights(np.random.default_rng(0), *shapes)
+        return [weight(index, np.shape(array)) for index, array in enumerate(examples)]
+
+    def _forward(self, arrays: Sequence[Array]) -> tuple[Array, Any]:
+        result = self.forward(*arrays)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise ArgumentError(
+                f"{self._label}: forward must return (y, saved), got {type(result).__name__}"
+            )
+        return np.asarray(result[0]), result[1]
+
+    def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
+        operands = (*inputs, *weights)
+        y = tape.new(self._output_shape(*(x.shape[1:] for x in inputs)))
+
+        # The arrays are the backend's own and get reused, so users receive copies.
+        def forward(memo: dict[Any, Any], *arrays: Array) -> list[Array]:
+            values, memo[y] = self._forward([array.copy() for array in arrays])
+            return self._checked("forward", [values], [y])
+
+        def backward(memo: dict[Any, Any], dy: Array) -> list[Array]:
+            result = self.backward(memo.pop(y), dy.copy())
+            gradients = result if isinstance(result, tuple | list) else [result]
+            return self._checked("backward", gradients, operands)
+
+        tape.host_gradients[tape.emit(ops.Host(forward, operands, (y,)))] = backward
+        return y
+
+    def _checked(self, method: str, values: Sequence[Any], like: Sequence[Buffer]) -> list[Array]:
+        arrays = [np.asarray(value) for value in values]
+        found, expected = [array.shape for array in arrays], [buffer.shape for buffer in like]
+        if found != expected or any(array.dtype.kind not in "fiub" for array in arrays):
+            raise ShapeError(
+                f"{self._label}: {method} must return real arrays of shapes {expected}, got {found}"
+            )
+        return arrays
+
+
+def register_layer(cls: _Class) -> _Class:
+    """Let model files hold this `CustomLayer` subclass, under its name. Works as a decorator."""
+    LAYERS.register(cls, CustomLayer)
+    return cls

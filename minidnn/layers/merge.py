@@ -1,0 +1,60 @@
+"""Layers that join several inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from minidnn.buffers import Buffer, Shape
+from minidnn.errors import ShapeError
+from minidnn.layers.base import Layer
+from minidnn.layers.reshaping import _AlongAxis
+from minidnn.tape import Tape
+
+
+class _Elementwise(Layer):
+    """Shapes broadcast as in NumPy, after the batch axis."""
+
+    _arity = None
+    _pointwise = True
+    _function: ClassVar[Literal["add", "multiply"]]
+
+    def _output_shape(self, *shapes: Shape) -> Shape:
+        try:
+            return np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise ShapeError(f"{self._label}: input shapes {shapes} do not broadcast") from None
+
+    def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
+        return functools.reduce(functools.partial(tape.binary, self._function), inputs)
+
+
+class Add(_Elementwise):
+    _function = "add"
+
+
+class Multiply(_Elementwise):
+    _function = "multiply"
+
+
+class Concat(_AlongAxis):
+    _arity = None
+
+    def _output_shape(self, *shapes: Shape) -> Shape:
+        if len({self._replaced(shape, 0) for shape in shapes}) > 1:
+            raise ShapeError(
+                f"{self._label}: input shapes {shapes} may differ only along axis {self.axis}"
+            )
+        axis = self._sample_axis(shapes[0])
+        return self._replaced(shapes[0], sum(shape[axis] for shape in shapes))
+
+    def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
+        shape = self._output_shape(*(x.shape[1:] for x in inputs))
+        y, start = tape.new(shape), 0
+        for x in inputs:
+            tape.paste(x, y, self._replaced((0,) * len(shape), start))
+            start += x.shape[1 + self._sample_axis(shape)]
+        return y

@@ -1,0 +1,96 @@
+"""Layers that normalise or rescale channels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from minidnn import arguments, ops
+from minidnn.buffers import Buffer, Shape
+from minidnn.layers.base import Layer, Option, Weight
+from minidnn.tape import Tape, by_channel
+
+
+class ChannelScale(Layer):
+    """A trainable scale and shift per channel."""
+
+    _pointwise = True
+
+    def _weights(self, *shapes: Shape) -> list[Weight]:
+        return [Weight("scale", shapes[0][-1:], 1.0), Weight("shift", shapes[0][-1:], 0.0)]
+
+    def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
+        scaled = tape.binary("multiply", by_channel(inputs[0]), weights[0])
+        return tape.binary("add", scaled, weights[1])
+
+
+class BatchNorm(Layer):
+    """`momentum` is PyTorch's: the weight of the new batch in the running statistics.
+
+    A frozen layer, or a batch with one value per channel, uses the running statistics.
+    """
+
+    _pointwise = True
+
+    def __init__(self, momentum: float = 0.1, eps: float = 1e-5, **options: Option) -> None:
+        super().__init__(**options)
+        self.momentum = arguments.number(self._label, "momentum", momentum, least=0, most=1)
+        self.eps = arguments.number(self._label, "eps", eps, above=0)
+
+    def _weights(self, *shapes: Shape) -> list[Weight]:
+        channels = shapes[0][-1:]
+        return [
+            Weight("scale", channels, 1.0),
+            Weight("shift", channels, 0.0),
+            Weight("running mean", channels, 0.0, is_statistic=True),
+            Weight("running variance", channels, 1.0, is_statistic=True),
+        ]
+
+    def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
+        x, (scale, shift, mean, variance) = by_channel(inputs[0]), weights
+        count = x.shape[0] * x.shape[1]
+        if tape.training and self.trainable and count > 1:
+            batch = tape.emit(ops.Moments(x, tape.like(mean), tape.like(variance)))
+            keep, take = 1 - self.momentum, self.momentum
+            tape.blends.append((mean, batch.mean, keep, take))
+            tape.blends.append((variance, batch.variance, keep, take * count / (count - 1)))
+            mean, variance = batch.mean, batch.variance
+        return tape.emit(ops.Norm(x, mean, variance, scale, shift, tape.like(x), self.eps)).y
+
+
+class LocalResponseNorm(Layer):
+    """x / (k + alpha * the mean square of `size` neighbouring channels) ** beta."""
+
+    _pointwise = True
+
+    def __init__(
+        self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, **options: Option
+    ) -> None:
+        super().__init__(**options)
+        self.size = arguments.integer(self._label, "size", size, most=1024)
+        self.alpha = arguments.number(self._label, "alpha", alpha)
+        self.beta = arguments.number(self._label, "beta", beta)
+        self.k = arguments.number(self._label, "k", k)
+
+    def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
+        x = by_channel(inputs[0])
+        _, positions, channels = x.shape
+        squares = tape.binary("multiply", x, x)
+        padded = tape.pad(squares, (0, self.size // 2), (positions, channels + self.size - 1))
+        neighbours = (tape.crop(padded, (0, start), x.shape[1:]) for start in range(self.size))
+        total = functools.reduce(functools.partial(tape.binary, "add"), neighbours)
+        base = tape.map("affine", total, self.alpha / self.size, self.k)
+        return tape.binary("multiply", x, tape.map("power", base, -self.beta))
+
+
+class L2Normalize(Layer):
+    """x / max(norm across channels, 1e-12)."""
+
+    _pointwise = True
+
+    def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
+        x = by_channel(inputs[0])
+        total = tape.emit(ops.Reduce(tape.binary("multiply", x, x), tape.new((x.shape[1], 1)))).y
+        inverse_norm = tape.map("power", tape.map("clip", total, 1e-24, math.inf), -0.5)
+        return tape.binary("multiply", x, inverse_norm)

@@ -1,0 +1,293 @@
+"""Pooling. Every kind is one of three reducers over its own connection tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from minidnn import arguments, ops, tables
+from minidnn.buffers import Buffer, Shape, Space
+from minidnn.errors import ShapeError
+from minidnn.layers.base import Option
+from minidnn.layers.windows import Size, Spatial, Windowed
+from minidnn.tables import Connections, Position
+from minidnn.tape import Tape, volume
+
+
+class _Pool(Spatial):
+    _reducer: ClassVar[ops.Reducer]
+
+    def _axes(self, shape: Shape) -> list[tables.Axis]:
+        raise NotImplementedError
+
+    def _connect(self, *shapes: Shape) -> Connections:
+        self._check_rank(shapes[0], self._rank)
+        return Connections(tuple(self._axes(shapes[0])))
+
+    def _connections(self, shape: Shape) -> Connections:
+        connections = self._tables(shape)
+        assert connections is not None
+        return connections
+
+    def _output_shape(self, *shapes: Shape) -> Shape:
+        return (*self._connections(shapes[0]).output_shape, shapes[0][-1])
+
+    def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
+        return tape.emit(self._pool(tape, inputs[0])).y
+
+    def _pool(self, tape: Tape, x: Buffer) -> ops.Pool:
+        y = volume(tape.new((*self._connections(x.shape[1:]).output_shape, x.shape[-1])))
+        indices = tape.like(y, np.int32) if self._reducer == "max" else None
+        return ops.Pool(volume(x), self._packed(tape, x.shape[1:]), y, self._reducer, indices)
+
+    def _packed(self, tape: Tape, shape: Shape) -> Buffer:
+        return Buffer.constant(self._connections(shape).pack())
+
+
+class _SlidingPool(_Pool, Windowed):
+    count_include_pad = False
+
+    def _set_pool(self, kernel_size: Any, stride: Any, *others: Any) -> None:
+        self._set_window(kernel_size, kernel_size if stride is None else stride, *others)
+
+    def _axes(self, shape: Shape) -> list[tables.Axis]:
+        axes = [axis.table(self.count_include_pad) for axis in self._slidings(shape)]
+        if not all(axis.out2in.counts.all() for axis in axes):
+            raise ShapeError(f"{self._describe_window(shape)} can see only padding")
+        return axes
+
+
+class _MaxPool(_SlidingPool):
+    """The first maximum wins, and NaN propagates."""
+
+    _reducer = "max"
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Any = 0,
+        dilation: Size = 1,
+        ceil_mode: bool = False,
+        **options: Option,
+    ) -> None:
+        super().__init__(**options)
+        self._set_pool(kernel_size, stride, padding, dilation, ceil_mode)
+
+
+class _AvgPool(_SlidingPool):
+    """Divides by the real cells, or with `count_include_pad` by the taps in the padded input."""
+
+    _reducer = "sum"
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = False,
+        *,
+        dilation: Size = 1,
+        **options: Option,
+    ) -> None:
+        super().__init__(**options)
+        self._set_pool(kernel_size, stride, padding, dilation, ceil_mode)
+        self.count_include_pad = arguments.flag(self._label, "count_include_pad", count_include_pad)
+
+
+class _LPPool(_SlidingPool):
+    """(sum |x|^p)^(1/p), or with `signed` the same of x itself."""
+
+    _reducer = "power"
+
+    def __init__(
+        self,
+        p: float,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        *,
+        dilation: Size = 1,
+        signed: bool = False,
+        **options: Option,
+    ) -> None:
+        super().__init__(**options)
+        self.p = arguments.number(self._label, "p", p, above=0)
+        self._set_pool(kernel_size, stride, padding, dilation, ceil_mode)
+        self.signed = arguments.flag(self._label, "signed", signed)
+
+    def _axes(self, shape: Shape) -> list[tables.Axis]:
+        return [axis.summing() for axis in super()._axes(shape)]
+
+    def _pool(self, tape: Tape, x: Buffer) -> ops.Pool:
+        op = super()._pool(tape, x)
+        if self.signed and self.p == 1:
+            op.reducer = "sum"  # Its gradient is 1 everywhere, at zero too.
+        else:
+            op.p, op.signed = self.p, self.signed
+        return op
+
+
+class _AdaptivePool(_Pool):
+    """Output i reads [floor(i * length / size), ceil((i + 1) * length / size))."""
+
+    def __init__(self, output_size: Size, **options: Option) -> None:
+        super().__init__(**options)
+        self.output_size = self._sizes("output_size", output_size)
+
+    def _axes(self, shape: Shape) -> list[tables.Axis]:
+        arguments.check_size(self._label, "the output", (*self.output_size, shape[-1]))
+        return list(map(tables.adaptive, shape[:-1], self.output_size))
+
+
+class _GlobalPool(_Pool):
+    """One value per channel, with no spatial axes. Its one output position is (0, ...)."""
+
+    def _axes(self, shape: Shape) -> list[tables.Axis]:
+        return [tables.adaptive(length, 1) for length in shape[:-1]]
+
+    def _output_shape(self, *shapes: Shape) -> Shape:
+        return super()._output_shape(*shapes)[-1:]
+
+    def out2in(self, position: Any) -> list[Position]:
+        nowhere = isinstance(position, tuple) and not position
+        return super().out2in((0,) * self._rank if nowhere else position)
+
+
+class _FractionalMaxPool(_Pool):
+    """With `random_u=None`, each training step draws u, and inference uses 0.5."""
+
+    _reducer = "max"
+
+    def __init__(
+        self,
+        output_size: Size,
+        kernel_size: Size | None = None,
+        random_u: float | None = None,
+        **options: Option,
+    ) -> None:
+        super().__init__(**options)
+        self.output_size = self._sizes("output_size", output_size)
+        self.kernel_size = None if kernel_size is None else self._sizes("kernel_size", kernel_size)
+        if random_u is not None:
+            random_u = arguments.number(self._label, "random_u", random_u, above=0, below=1)
+        self.random_u = random_u
+
+    def _geometry(self, shape: Shape) -> list[tuple[int, int, int]]:
+        kernel = self.kernel_size or (0,) * self._rank
+        return list(zip(shape[:-1], self.output_size, kernel, strict=True))
+
+    def _axes(self, shape: Shape) -> list[tables.Axis]:
+        for length, count, size in self._geometry(shape):
+            if count - 1 + max(size, 1) > length:
+                raise ShapeError(
+                    f"{self._label}: output_size {self.output_size} with kernel_size "
+                    f"{self.kernel_size} does not fit input {shape}: output - 1 + kernel is "
+                    f"{count - 1 + max(size, 1)}, more than the length {length}"
+                )
+            arguments.check_size(self._label, "a connection table", (count, size))
+        return [tables.fractional(*axis, self.random_u or 0.5) for axis in self._geometry(shape)]
+
+    def _packed(self, tape: Tape, shape: Shape) -> Buffer:
+        if self.random_u is not None or not tape.training:
+            return super()._packed(tape, shape)
+        axes = [(1, 1, 1)] * (tables.AXES - self._rank) + self._geometry(shape)
+        sizes: list[Shape] = list(zip(*axes, strict=True))
+        packed = Buffer.new(Space.TEMPORARY, (tables.fractional_capacity(*sizes),), np.int32)
+        return tape.emit(ops.FractionalTables(tape.random, packed, tape.stream(), *sizes)).tables
+
+
+class MaxPool1D(_MaxPool):
+    _rank = 1
+
+
+class MaxPool2D(_MaxPool):
+    _rank = 2
+
+
+class MaxPool3D(_MaxPool):
+    _rank = 3
+
+
+class AvgPool1D(_AvgPool):
+    _rank = 1
+
+
+class AvgPool2D(_AvgPool):
+    _rank = 2
+
+
+class AvgPool3D(_AvgPool):
+    _rank = 3
+
+
+class LPPool1D(_LPPool):
+    _rank = 1
+
+
+class LPPool2D(_LPPool):
+    _rank = 2
+
+
+class LPPool3D(_LPPool):
+    _rank = 3
+
+
+class AdaptiveMaxPool1D(_AdaptivePool):
+    _rank, _reducer = 1, "max"
+
+
+class AdaptiveMaxPool2D(_AdaptivePool):
+    _rank, _reducer = 2, "max"
+
+
+class AdaptiveMaxPool3D(_AdaptivePool):
+    _rank, _reducer = 3, "max"
+
+
+class AdaptiveAvgPool1D(_AdaptivePool):
+    _rank, _reducer = 1, "sum"
+
+
+class AdaptiveAvgPool2D(_AdaptivePool):
+    _rank, _reducer = 2, "sum"
+
+
+class AdaptiveAvgPool3D(_AdaptivePool):
+    _rank, _reducer = 3, "sum"
+
+
+class GlobalMaxPool1D(_GlobalPool):
+    _rank, _reducer = 1, "max"
+
+
+class GlobalMaxPool2D(_GlobalPool):
+    _rank, _reducer = 2, "max"
+
+
+class GlobalMaxPool3D(_GlobalPool):
+    _rank, _reducer = 3, "max"
+
+
+class GlobalAvgPool1D(_GlobalPool):
+    _rank, _reducer = 1, "sum"
+
+
+class GlobalAvgPool2D(_GlobalPool):
+    _rank, _reducer = 2, "sum"
+
+
+class GlobalAvgPool3D(_GlobalPool):
+    _rank, _reducer = 3, "sum"
+
+
+class FractionalMaxPool2D(_FractionalMaxPool):
+    _rank = 2
+
+
+class FractionalMaxPool3D(_FractionalMaxPool):
+    _rank = 3

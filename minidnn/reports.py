@@ -1,0 +1,88 @@
+"""The tables that `summary` and `profile` print."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from minidnn import ops
+from minidnn.arrays import as_batches
+from minidnn.engine import Engine
+from minidnn.errors import DataError
+from minidnn.training.trainer import Trainer
+
+PROFILE_RUNS = 9
+
+
+def format_table(rows: Sequence[Sequence[Any]], align: str) -> str:
+    """The first row is the header. `align` has "<" or ">" for each column."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("  ".join(map("{:{}{}}".format, row, align, widths)).rstrip() for row in cells)
+
+
+def multiply_adds(program: ops.Program) -> Counter[str]:
+    """By layer, as a direct convolution or matmul would spend them."""
+    counts: Counter[str] = Counter()
+    for op in program.ops:
+        if isinstance(op, ops.Conv | ops.ConvGradData | ops.ConvGradWeights):
+            y = op.y if isinstance(op, ops.Conv) else op.dy
+            weights = op.dweights if isinstance(op, ops.ConvGradWeights) else op.weights
+            counts[op.layer] += math.prod(y.shape[:-1]) * weights.size
+    return counts
+
+
+def summary(engine: Engine) -> str:
+    topology, parameters = engine.topology, engine.parameters
+    work = multiply_adds(engine.lowering(1).predict())
+    rows: list[Sequence[Any]] = [("layer", "type", "output", "parameters", "multiply-adds")]
+    rows += [("", "Input", shape, "", "") for shape in engine.input_shapes]
+    total = 0
+    for layer in topology.layers:
+        specs = topology.weights[layer]
+        count = sum(math.prod(spec.shape) for spec in specs if not spec.is_statistic)
+        kind = type(layer).__name__ + (" (frozen)" if specs and not layer.trainable else "")
+        rows.append((layer.name, kind, layer.output.shape, count, work[layer.name or ""]))
+        total += count
+    trainable = sum(buffer.size for buffer in parameters.trainable(topology.layers))
+    return (
+        f"{format_table(rows, '<<<>>')}\n{total:,} parameters ({trainable:,} trainable), "
+        f"{work.total():,} multiply-adds per sample, on {parameters.backend.name}"
+    )
+
+
+def profile(engine: Engine, trainer: Trainer | None, x: Any, y: Any) -> str:
+    if trainer is None:
+        arrays = as_batches("x", x, engine.input_shapes, engine.parameters.backend)
+        if arrays[0].shape[0] == 0:
+            raise DataError("x: there are no samples")
+        program = engine.lowering(arrays[0].shape[0]).predict()
+        feeds = engine.input_feeds(arrays, slice(None))
+    else:
+        batch = trainer.samples(x, y).whole()
+        program, feeds = trainer.program(batch), trainer.feeds(batch)
+    runner = engine.compile(program)
+
+    seconds: dict[str, float] = defaultdict(float)
+    kernels: dict[str, dict[str, None]] = defaultdict(dict)
+    for timings in zip(*(runner.profile(feeds) for _ in range(PROFILE_RUNS)), strict=True):
+        seconds[timings[0].layer] += statistics.median(timing.seconds for timing in timings)
+        kernels[timings[0].layer][timings[0].kernel] = None
+
+    work, total = multiply_adds(program), sum(seconds.values())
+
+    def row(name: str, time: float, count: int, used: str) -> Sequence[Any]:
+        speed = f"{2 * count / time / 1e9:.1f}" if count and time else ""
+        return name, f"{time * 1e3:.3f}", f"{time / total:.0%}", speed, used
+
+    rows: list[Sequence[Any]] = [("layer", "ms", "share", "GFLOP/s", "kernels")]
+    for name in (*(layer.name or "" for layer in engine.topology.layers), ""):
+        used = ", ".join(kernels[name]) or "(fused or free)"
+        if name or seconds[name]:
+            rows.append(row(name or "(the rest)", seconds[name], work[name], used))
+    rows.append(row("total", total, work.total(), engine.parameters.backend.describe()))
+    return format_table(rows, "<>>><")

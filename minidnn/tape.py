@@ -1,0 +1,109 @@
+"""The list that layers write their forward ops to, with shorthands for the common ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from minidnn import ops
+from minidnn.buffers import Array, Buffer, Shape, Space, row_major_strides
+
+_Op = TypeVar("_Op", bound=ops.Op)
+
+
+def volume(x: Buffer) -> Buffer:
+    """A view as (batch, depth, height, width, channels)."""
+    return x.reshape(x.shape[0], *(1,) * (5 - len(x.shape)), *x.shape[1:])
+
+
+def by_channel(x: Buffer) -> Buffer:
+    """A view as (batch, positions, channels)."""
+    return x.reshape(x.shape[0], -1, x.shape[-1])
+
+
+class Tape:
+    def __init__(self, batch: int, dtype: Any, training: bool = False) -> None:
+        self.batch = batch
+        self.dtype = np.dtype(dtype)
+        self.training = training
+        self.ops: list[ops.Op] = []
+        self.layer = ""
+        self.random = Buffer.new(Space.INPUT, (2,), np.uint32, name="random")
+        self.host_gradients: dict[ops.Op, Callable[..., Sequence[Array]]] = {}
+        # (running, batch value, keep, take): applied once the step is known to be sound.
+        self.blends: list[tuple[Buffer, Buffer, float, float]] = []
+        self._streams = 0
+
+    def emit(self, op: _Op) -> _Op:
+        op.layer = self.layer
+        self.ops.append(op)
+        return op
+
+    def stream(self) -> int:
+        self._streams += 1
+        return self._streams
+
+    def input(self, name: str, shape: Shape, dtype: Any = None) -> Buffer:
+        shape = (self.batch, *shape)
+        return Buffer.new(Space.INPUT, shape, dtype or self.dtype, batched=True, name=name)
+
+    def new(self, shape: Shape, dtype: Any = None) -> Buffer:
+        """A temporary holding `shape` for each sample."""
+        return Buffer.new(Space.TEMPORARY, (self.batch, *shape), dtype or self.dtype, batched=True)
+
+    def like(self, buffer: Buffer, dtype: Any = None) -> Buffer:
+        dtype = dtype or buffer.dtype
+        return Buffer.new(Space.TEMPORARY, buffer.shape, dtype, batched=buffer.batched)
+
+    def constant(self, values: Any) -> Buffer:
+        return Buffer.constant(np.array(values, self.dtype))
+
+    def map(self, function: str, x: Buffer, a: float = 0.0, b: float = 0.0) -> Buffer:
+        return self.emit(ops.Map(function, x, self.like(x), a, b)).y
+
+    def binary(self, function: Literal["add", "multiply"], a: Buffer, b: Buffer) -> Buffer:
+        """Broadcasts as NumPy does, but keeps batch axes in front."""
+        rank = max(len(a.shape), len(b.shape))
+
+        def aligned(x: Buffer) -> Buffer:
+            lead = int(x.batched)
+            return x.reshape(*x.shape[:lead], *(1,) * (rank - len(x.shape)), *x.shape[lead:])
+
+        a, b = aligned(a), aligned(b)
+        shape = np.broadcast_shapes(a.shape, b.shape)
+        y = Buffer.new(Space.TEMPORARY, shape, a.dtype, batched=a.batched or b.batched)
+        return self.emit(ops.Binary(function, a, b, y)).y
+
+    def copy(self, x: Buffer, y: Buffer) -> Buffer:
+        size = x.size // self.batch if x.batched else x.size
+        return self.emit(ops.Copy(x, y, (size,), ops.Strided((1,)), ops.Strided((1,)))).y
+
+    def select(self, x: Buffer, shape: Shape, source: ops.Strided) -> Buffer:
+        """A strided view of each sample, copied to a new buffer."""
+        target = ops.Strided(row_major_strides(shape))
+        return self.emit(ops.Copy(x, self.new(shape), shape, source, target)).y
+
+    def permute(self, x: Buffer, axes: Sequence[int]) -> Buffer:
+        """`axes` count from 0 within a sample."""
+        shape, strides = x.shape[1:], row_major_strides(x.shape[1:])
+        source = ops.Strided(tuple(strides[axis] for axis in axes))
+        return self.select(x, tuple(shape[axis] for axis in axes), source)
+
+    def crop(self, x: Buffer, corner: Shape, shape: Shape) -> Buffer:
+        return self.select(x, shape, _window(x, corner))
+
+    def paste(self, x: Buffer, y: Buffer, corner: Shape) -> None:
+        block = x.shape[1:]
+        self.emit(ops.Copy(x, y, block, ops.Strided(row_major_strides(block)), _window(y, corner)))
+
+    def pad(self, x: Buffer, corner: Shape, shape: Shape) -> Buffer:
+        y = self.emit(ops.Fill(self.new(shape))).y
+        self.paste(x, y, corner)
+        return y
+
+
+def _window(x: Buffer, corner: Shape) -> ops.Strided:
+    strides = row_major_strides(x.shape[1:])
+    return ops.Strided(strides, int(np.dot(strides, corner)))

@@ -1,0 +1,143 @@
+"""Code that runs during `fit`."""
+
+from __future__ import annotations
+
+import csv
+import math
+import os
+from typing import Any
+
+from minidnn import arguments
+from minidnn.buffers import Array
+from minidnn.errors import ArgumentError, DataError
+
+Logs = dict[str, float]
+
+
+class Callback:
+    """Override any of these. Set `self.network.stop_training = True` to end `fit`.
+
+    Epochs count from 0 over the network's whole life, and batches from 0 in each epoch. A
+    batch's logs are the epoch's means so far.
+    """
+
+    network: Any
+
+    def on_train_begin(self, logs: Logs) -> None:
+        """`logs` has the names that epochs will log, each with NaN."""
+
+    def on_epoch_begin(self, epoch: int, logs: Logs) -> None: ...
+
+    def on_batch_end(self, batch: int, logs: Logs) -> None: ...
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None: ...
+
+    def on_train_end(self, logs: Logs) -> None: ...
+
+
+class _Monitor(Callback):
+    """Watches one logged value. Accuracies improve upwards, and all others downwards."""
+
+    def __init__(self, monitor: str, min_delta: float = 0.0) -> None:
+        self.monitor = monitor
+        self.min_delta = arguments.number(type(self).__name__, "min_delta", min_delta, least=0)
+        self.best: float | None = None
+
+    def _check_monitor(self, logs: Logs) -> None:
+        if self.monitor not in logs:
+            raise ArgumentError(
+                f"{type(self).__name__}: monitor {self.monitor!r} is not logged; choose from "
+                f"{', '.join(logs)} (val_ values need validation data)"
+            )
+
+    def _improved(self, logs: Logs) -> bool:
+        value, sign = logs[self.monitor], 1 if self.monitor.endswith("accuracy") else -1
+        gain = math.inf if self.best is None else sign * (value - self.best)
+        if math.isnan(value) or gain <= self.min_delta:
+            return False
+        self.best = value
+        return True
+
+
+class EarlyStopping(_Monitor):
+    """Stops after `patience` epochs in a row without improvement."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        *,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        restore_best_weights: bool = False,
+    ) -> None:
+        super().__init__(monitor, min_delta)
+        self.patience = arguments.integer("EarlyStopping", "patience", patience, least=0)
+        self.restore_best_weights = arguments.flag(
+            "EarlyStopping", "restore_best_weights", restore_best_weights
+        )
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._check_monitor(logs)
+        self.best, self._waited = None, 0
+        self._best_weights: list[Array] | None = None
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        self._waited = 0 if self._improved(logs) else self._waited + 1
+        if self._waited == 0 and self.restore_best_weights:
+            self._best_weights = self.network.get_weights()
+        if self._waited >= max(self.patience, 1):
+            self.network.stop_training = True
+
+    def on_train_end(self, logs: Logs) -> None:
+        if self._best_weights is not None:
+            self.network.set_weights(self._best_weights)
+
+
+class ModelCheckpoint(_Monitor):
+    """Saves after each epoch, or only after the best so far. "{epoch}" in `path` counts from 1."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        monitor: str = "val_loss",
+        save_best_only: bool = False,
+    ) -> None:
+        super().__init__(monitor)
+        self.path = os.fspath(path)
+        self.save_best_only = arguments.flag("ModelCheckpoint", "save_best_only", save_best_only)
+
+    def on_train_begin(self, logs: Logs) -> None:
+        if self.save_best_only:
+            self._check_monitor(logs)
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if not self.save_best_only or self._improved(logs):
+            self.network.save(self.path.replace("{epoch}", str(epoch + 1)))
+
+
+class CSVLogger(Callback):
+    """Adds a row to a CSV file after each epoch, counting epochs from 1.
+
+    A network's first epoch starts the file afresh; later calls of `fit` continue it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._names = list(logs)
+        # A spreadsheet would run a layer name such as "=1+1" as a formula.
+        header = ["epoch", *(f"'{name}" if name[0] in "=+-@\t\r" else name for name in logs)]
+        mode = "a+" if self.network.epoch else "w+"
+        with open(self.path, mode, newline="", encoding="utf-8") as file:
+            file.seek(0)
+            found = next(csv.reader(file), None)
+            if found is None:
+                csv.writer(file).writerow(header)
+            elif found != header:
+                raise DataError(f"{self.path}: expected the columns {header}, found {found}")
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        with open(self.path, "a", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerow([epoch + 1, *(logs[name] for name in self._names)])

@@ -1,0 +1,47 @@
+"""Holding Ctrl-C and SIGTERM back for the length of one step, so that none is half done."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+
+class Shield:
+    """Inside `with shield:`, the signals that `installed` took over wait until the block ends."""
+
+    def __init__(self) -> None:
+        self._raised = False
+        self._waiting: list[tuple[int, FrameType | None]] = []
+        self._handlers: dict[int, Any] = {}
+
+    @contextmanager
+    def installed(self) -> Iterator[Shield]:
+        try:
+            # Only the main thread gets signals, and only Python handlers can be postponed.
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    if callable(signal.getsignal(number)):
+                        self._handlers[number] = signal.getsignal(number)
+                        signal.signal(number, self._receive)
+            yield self
+        finally:
+            for taken, handler in self._handlers.items():
+                signal.signal(taken, handler)
+
+    def __enter__(self) -> None:
+        self._raised = True
+
+    def __exit__(self, *exception: object) -> None:
+        self._raised = False
+        while self._waiting:
+            self._receive(*self._waiting.pop(0))
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if self._raised:
+            self._waiting.append((number, frame))
+        else:
+            self._handlers[number](number, frame)

@@ -1,0 +1,169 @@
+"""Losses. Each is a mean, weighted where samples or classes have weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, ClassVar, Literal, TypeVar
+
+import numpy as np
+
+from minidnn import arguments, ops
+from minidnn.buffers import Array, Shape
+from minidnn.errors import ArgumentError, ShapeError
+from minidnn.tape import Tape
+
+_Class = TypeVar("_Class", bound=type)
+
+
+class Loss(arguments.Configured):
+    # "classes": labels or rows of probabilities. "flags": values from 0 to 1. "values": any.
+    _targets: ClassVar[Literal["classes", "flags", "values"]] = "values"
+    _takes_logits: ClassVar[bool] = False
+    _function: ClassVar[str]
+    _setting = 0.0
+    ignore_index: int | None = None
+
+    @property
+    def _metric(self) -> str:
+        return "mae" if self._targets == "values" else "accuracy"
+
+    def _for_output(self, shape: Shape) -> Any:
+        """What emits this loss's ops for an output of `shape`."""
+        return self
+
+    def _emit(self, tape: Tape, op: ops.Loss) -> None:
+        op.function, op.setting = self._function, self._setting
+        tape.emit(op)
+
+
+class SoftmaxCrossEntropy(Loss):
+    """On logits, with integer labels or rows of probabilities."""
+
+    _targets, _takes_logits, _function = "classes", True, "softmax_cross_entropy"
+
+    def __init__(self, label_smoothing: float = 0.0, ignore_index: int | None = None) -> None:
+        owner = type(self).__name__
+        self.label_smoothing = self._setting = arguments.number(
+            owner, "label_smoothing", label_smoothing, least=0, most=1
+        )
+        if ignore_index is not None:
+            self.ignore_index = arguments.integer(
+                owner, "ignore_index", ignore_index, -(2**31), 2**31 - 1
+            )
+
+
+class CrossEntropy(Loss):
+    """On probabilities, as after a Softmax layer. They are raised to at least 1e-12."""
+
+    _targets, _function = "classes", "cross_entropy"
+
+
+class SigmoidCrossEntropy(Loss):
+    """On logits, each an independent yes or no."""
+
+    _targets, _takes_logits, _function = "flags", True, "sigmoid_cross_entropy"
+
+
+class MSE(Loss):
+    _function = "mse"
+
+
+class MAE(Loss):
+    """Errors within `epsilon` count as zero, and larger ones in full."""
+
+    _function = "mae"
+
+    def __init__(self, epsilon: float = 0.0) -> None:
+        self.epsilon = self._setting = arguments.number("MAE", "epsilon", epsilon, least=0)
+
+
+class CustomLoss(arguments.Recorded, Loss):
+    """Subclass this and write `forward` and `backward` in NumPy.
+
+    `y` is the output, channels last. `target` is shaped like it; if the class sets
+    `classifies = True`, integer labels are accepted too, and arrive as one-hot rows.
+    """
+
+    classifies: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls._targets = "classes" if cls.classifies else "values"
+
+    def forward(self, y: Array, target: Array) -> Any:
+        """The losses, with the batch as first axis: one per sample, or several to be averaged."""
+        raise ArgumentError(f"{type(self).__name__} must define forward(y, target)")
+
+    def backward(self, y: Array, target: Array) -> Any:
+        """The gradient, for `y`, of the sum of what `forward` returns."""
+        raise ArgumentError(f"{type(self).__name__} must define backward(y, target)")
+
+    def _for_output(self, shape: Shape) -> Any:
+        return _HostedLoss(self, shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class _HostedLoss:
+    loss: CustomLoss
+    shape: Shape
+
+    def _emit(self, tape: Tape, op: ops.Loss) -> None:
+        # A built-in loss supplies the metric.
+        function = "softmax_cross_entropy" if self.loss.classifies else "mae"
+        metric = tape.emit(
+            ops.Loss(function, op.y, op.target, None, None, tape.like(op.scores), None)
+        )
+        ones = tape.constant([[1.0]])
+        inputs = (op.y, op.target, metric.scores, op.weights or ones, *filter(None, [op.scale]))
+        tape.emit(ops.Host(self._score, inputs, tuple(op.writes)))
+
+    def _score(
+        self, memo: Any, y: Array, target: Array, scores: Array, weights: Array, scale: Any = None
+    ) -> list[Array]:
+        name, (count, rows, channels) = type(self.loss).__name__, y.shape
+        if target.dtype == np.int32:
+            target = np.eye(channels, dtype=y.dtype)[target]
+        if (weights != weights[:, :1]).any():
+            raise ArgumentError(f"{name}: a custom loss takes one weight per sample, not per pixel")
+        sample_weight, shape = weights[:, 0] * rows, (count, *self.shape)
+        losses = np.asarray(
+            self.loss.forward(y.reshape(shape).copy(), target.reshape(shape).copy())
+        )
+        if losses.shape[:1] != (count,):
+            raise ShapeError(
+                f"{name}: forward must return losses for {count} samples, got shape {losses.shape}"
+            )
+        losses = losses.reshape(count, -1)
+        results = [np.stack([losses.mean(axis=1) * sample_weight, scores[:, 1]], axis=1)]
+        if scale is not None:
+            dy = np.asarray(
+                self.loss.backward(y.reshape(shape).copy(), target.reshape(shape).copy())
+            )
+            if dy.shape != shape:
+                raise ShapeError(f"{name}: backward must return shape {shape}, got {dy.shape}")
+            factor = scale * sample_weight / losses.shape[1]
+            results.append(dy.reshape(y.shape) * factor[:, None, None])
+        return results
+
+
+NAMES: dict[str, type[Loss]] = {
+    "softmax_cross_entropy": SoftmaxCrossEntropy,
+    "sigmoid_cross_entropy": SigmoidCrossEntropy,
+    "cross_entropy": CrossEntropy,
+    "mse": MSE,
+    "mae": MAE,
+}
+LOSSES = arguments.Registry({cls.__name__: cls for cls in NAMES.values()})
+
+
+def register_loss(cls: _Class) -> _Class:
+    """Let model files hold this `CustomLoss` subclass, under its name. Works as a decorator."""
+    LOSSES.register(cls, CustomLoss)
+    return cls
+
+
+def as_loss(loss: Any) -> Loss:
+    return (
+        loss
+        if isinstance(loss, Loss)
+        else NAMES[arguments.choice("compile", "loss", loss, NAMES)]()
+    )

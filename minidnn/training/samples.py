@@ -1,0 +1,163 @@
+"""Inputs and targets together: checked before any step, and cut into batches."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidnn.arrays import as_batches, as_list, check_finite
+from minidnn.buffers import Array
+from minidnn.compiler.lowering import Head
+from minidnn.engine import Cursor, Engine
+from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.training.losses import Loss
+from minidnn.training.targets import LengthError, TargetBatch, Targets
+
+# Keep the generators of one seed apart.
+INITIAL_WEIGHTS, SHUFFLING, VALIDATION_SPLIT = range(3)
+
+
+class Batch(NamedTuple):
+    size: int
+    feeds: dict[str, Any]
+    heads: tuple[Head, ...]
+    targets: list[TargetBatch]
+
+
+def is_dataset(value: Any) -> bool:
+    return hasattr(value, "x") and hasattr(value, "y")
+
+
+class Samples:
+    def __init__(
+        self, engine: Engine, losses: Sequence[Loss], x: Any, y: Any, sample_weight: Any = None
+    ) -> None:
+        if y is None and is_dataset(x):
+            x, y = x.x, x.y
+        if y is None:
+            raise ArgumentError("y is missing: pass targets, or a data set in place of x and y")
+        self.engine = engine
+        dtype, data_format = engine.parameters.dtype, engine.topology.data_format
+        if isinstance(x, list | tuple) and not x:
+            raise DataError("x: there are no samples")
+        self.inputs = as_batches("x", x, engine.input_shapes, engine.parameters.backend)
+        self.count: int = self.inputs[0].shape[0]
+        if self.count == 0:
+            raise DataError("x: there are no samples")
+        self.chosen: Array | None = None
+
+        shapes = engine.output_shapes
+        self.targets = []
+        for index, values in enumerate(as_list("y", y, [len(shape) + 1 for shape in shapes])):
+            what = "y" if len(shapes) == 1 else f"y[{index}]"
+            targets = Targets(what, values, losses[index], shapes[index], data_format, dtype)
+            if targets.array.shape[0] != self.count:
+                raise LengthError(
+                    f"x has {self.count} samples, but {what} has {len(targets.array)}"
+                )
+            if sample_weight is not None:
+                targets.weigh_samples(sample_weight)
+            self.targets.append(targets)
+        for array in self.inputs:
+            check_finite("x", array, dtype)
+
+    def weigh_classes(self, class_weight: Any) -> None:
+        if class_weight is not None:
+            if len(self.targets) > 1:
+                raise ArgumentError("class_weight needs a network with one output")
+            self.targets = [copy.copy(self.targets[0])]
+            self.targets[0].weigh_classes(class_weight, self.chosen)
+
+    def split(self, fraction: float, seed: int) -> tuple[Samples, Samples]:
+        """(the rest, a share of `fraction`): a function of the seed and the count alone."""
+        held = round(self.count * fraction)
+        if not 0 < held < self.count:
+            raise DataError(
+                f"validation_split {fraction} of {self.count} samples leaves one part empty"
+            )
+        order = np.random.default_rng([seed, VALIDATION_SPLIT]).permutation(self.count)
+        return self._subset(order[held:]), self._subset(order[:held])
+
+    def batches(self, size: int, order: Array | None = None, skip: int = 0) -> Iterator[Batch]:
+        if self.chosen is not None:
+            order = self.chosen if order is None else self.chosen[order]
+        heads = tuple(targets.head for targets in self.targets)
+        for start in range(skip * size, self.count, size):
+            rows = slice(start, start + size) if order is None else order[start : start + size]
+            feeds = self.engine.input_feeds(self.inputs, rows)
+            targets = [targets.batch(rows) for targets in self.targets]
+            for index, part in enumerate(targets):
+                feeds[f"target{index}"], feeds[f"weights{index}"] = part.values, part.weights
+            yield Batch(min(size, self.count - start), feeds, heads, targets)
+
+    def whole(self) -> Batch:
+        return next(self.batches(self.count))
+
+    def _subset(self, rows: Array) -> Samples:
+        subset = copy.copy(self)
+        subset.chosen, subset.count = np.sort(rows), len(rows)
+        return subset
+
+
+class ShuffledEpochs:
+    """Epochs over arrays. An unfinished epoch of the same layout is continued."""
+
+    def __init__(self, samples: Samples, batch_size: int, shuffle: bool) -> None:
+        self.samples, self.batch_size, self.shuffle = samples, batch_size, shuffle
+        self.length: int | None = -(-samples.count // batch_size)
+        samples.inputs = [samples.engine.parameters.backend.stage(x) for x in samples.inputs]
+
+    def epoch(self, cursor: Cursor) -> Iterator[Batch]:
+        layout = [self.samples.count, self.batch_size, int(self.shuffle)]
+        if cursor.layout != layout:
+            cursor.restart_epoch()
+            cursor.layout = layout
+        rng = np.random.default_rng([cursor.seed, SHUFFLING, cursor.epoch])
+        order = rng.permutation(self.samples.count) if self.shuffle else None
+        return self.samples.batches(self.batch_size, order, skip=cursor.batch)
+
+
+class Stream:
+    """Epochs over a re-iterable of (x, y) or (x, y, sample_weight), each checked as it comes."""
+
+    def __init__(
+        self, engine: Engine, losses: Sequence[Loss], source: Any, class_weight: Any = None
+    ) -> None:
+        if not isinstance(source, Iterable) or isinstance(source, np.ndarray | str | bytes):
+            raise ArgumentError("y is missing: pass targets, a data set or an iterable of batches")
+        if isinstance(class_weight, str):
+            raise ArgumentError("class_weight for a stream of batches must be a mapping")
+        self.engine, self.losses, self.source = engine, losses, source
+        self.class_weight = class_weight
+        try:
+            self.length: int | None = len(source)  # type: ignore[arg-type]
+        except TypeError:
+            self.length = None
+
+    def check_repeatable(self, what: str, epochs: int) -> None:
+        if epochs > 1 and isinstance(self.source, Iterator):
+            raise DataError(
+                f"{what}: a generator is exhausted after one epoch, but {epochs} were asked for. "
+                "Pass a list, or an object whose __iter__ starts again"
+            )
+
+    def epoch(self, cursor: Cursor) -> Iterator[Batch]:
+        cursor.restart_epoch()  # A stream may not repeat itself, so nothing is skipped.
+        return (samples.whole() for samples in self)
+
+    def __iter__(self) -> Iterator[Samples]:
+        index = -1
+        for index, item in enumerate(self.source):
+            if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+                raise DataError(f"batch {index}: expected (x, y), got {type(item).__name__}")
+            try:
+                samples = Samples(self.engine, self.losses, *item)
+            except (DataError, ShapeError) as error:
+                raise type(error)(f"batch {index}: {error}") from None
+            samples.weigh_classes(self.class_weight)
+            yield samples
+        if index < 0:
+            raise DataError("the stream gave no batches: it is empty, or an exhausted generator")

@@ -1,0 +1,165 @@
+"""The targets of one output: checked up front, then converted and weighted a batch at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidnn import arguments
+from minidnn.arrays import as_array, check_finite, first_failure, parts
+from minidnn.buffers import Array, Shape
+from minidnn.compiler.lowering import Head
+from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.topology import channels_last
+from minidnn.training.losses import Loss
+
+PROBABILITY_SUM_TOLERANCE = 1e-2
+
+
+class LengthError(ShapeError, DataError):
+    """Unequal lengths are both a fault of shape and a fault of data."""
+
+
+class TargetBatch(NamedTuple):
+    values: Array  # (samples, rows) labels, or (samples, rows, channels).
+    weights: Array | None  # (samples, rows)
+    mass: float  # The sum of the weights, which the loss is divided by.
+    counted: int  # The rows that are not ignored, which the metric is divided by.
+
+
+class Targets:
+    """A row is one position of the output, with all its channels."""
+
+    def __init__(
+        self, what: str, y: Any, loss: Loss, outer: Shape, data_format: str, dtype: np.dtype[Any]
+    ) -> None:
+        self.what, self.loss, self.dtype = what, loss, dtype
+        self.shape = channels_last(outer, data_format)
+        self.rows, self.channels = math.prod(self.shape[:-1]), self.shape[-1]
+        self.array = as_array(what, y)
+        self._channels_first = data_format == "channels_first"
+        self.are_labels = self._recognise(outer)
+        self._sample_weight: Any = None
+        self._class_weight: Array | None = None
+        check_finite(what, self.array, dtype)
+        for start, part in parts(self.array):
+            self._check_values(start, part)
+
+    @property
+    def head(self) -> Head:
+        weighted = self._sample_weight is not None or self._class_weight is not None
+        return Head(self.loss._for_output(self.shape), self.are_labels, weighted)
+
+    def weigh_samples(self, sample_weight: Any) -> None:
+        weights, count = as_array("sample_weight", sample_weight), self.array.shape[0]
+        if tuple(weights.shape) not in ((count,), (count, *self.shape[:-1])):
+            raise LengthError(f"sample_weight: expected shape {(count,)}, got {weights.shape}")
+        check_finite("sample_weight", weights, self.dtype)
+        self._sample_weight = weights
+        for start, part in parts(weights):
+            if (part < 0).any():
+                sample, value = first_failure(start, part, part >= 0)
+                raise DataError(f"sample_weight: sample {sample} has the negative weight {value}")
+        if not any(part.any() for _, part in parts(weights)):
+            raise DataError("sample_weight: every weight is 0, so there is nothing to learn")
+
+    def weigh_classes(self, class_weight: Any, samples: Array | None) -> None:
+        """ "balanced" counts the classes among `samples`, or among all."""
+        binary = self.loss._targets == "flags" and self.channels == 1
+        if self.loss._targets != "classes" and not binary:
+            raise ArgumentError(f"class_weight needs a loss on classes, not {self.loss!r}")
+        weights = np.ones(max(self.channels, 2))
+        if isinstance(class_weight, Mapping):
+            for label, weight in class_weight.items():
+                label = arguments.integer("class_weight", "a class", label, 0, len(weights) - 1)
+                weights[label] = arguments.number("class_weight", "a weight", weight, least=0)
+        else:
+            arguments.choice("fit", "class_weight, if not a mapping,", class_weight, ["balanced"])
+            counts = self._class_counts(len(weights), samples)
+            weights = counts.sum() / max(np.count_nonzero(counts), 1) / np.maximum(counts, 1)
+        self._class_weight = weights
+
+    def batch(self, samples: slice | Array) -> TargetBatch:
+        values = self._converted(self.array[samples])
+        counts = None
+        if self.are_labels and self.loss.ignore_index is not None:
+            counts = values != self.loss.ignore_index
+            values = np.where(counts, values, np.int32(-1))
+        counted = len(values) * self.rows if counts is None else int(counts.sum())
+        if self._sample_weight is None and self._class_weight is None:
+            return TargetBatch(values, None, counted, counted)
+
+        weights = np.ones((len(values), self.rows), self.dtype)
+        if counts is not None:
+            weights *= counts
+        if self._sample_weight is not None:
+            weights *= np.reshape(self._sample_weight[samples], (len(values), -1))
+        if self._class_weight is not None:
+            weights *= self._class_weight[self._classes(values)]
+        return TargetBatch(values, weights, float(weights.sum(dtype=np.float64)), counted)
+
+    def _recognise(self, outer: Shape) -> bool:
+        """Whether the array holds labels."""
+        found, positions = tuple(self.array.shape[1:]), self.shape[:-1]
+        if self.array.shape and found == outer:
+            return False
+        single = (1, *positions) if self._channels_first else (*positions, 1)
+        takes_labels = self.loss._targets == "classes"
+        if self.array.shape and found in (positions, single) and (takes_labels or outer == (1,)):
+            return takes_labels
+        labels = f", or labels of shape {('batch', *positions)}" if takes_labels else ""
+        raise ShapeError(
+            f"{self.what}: {type(self.loss).__name__} expected shape {('batch', *outer)}{labels}, "
+            f"got {tuple(self.array.shape)}".replace("'", "")
+        )
+
+    def _check_values(self, start: int, part: Array) -> None:
+        if self.are_labels:
+            expected = f"whole-number labels from 0 to {self.channels - 1}"
+            part = part.astype(np.float64)
+            valid = (part >= 0) & (part < self.channels)
+            if self.array.dtype.kind == "f":
+                valid &= part == np.floor(part)
+            if self.loss.ignore_index is not None:
+                valid |= part == self.loss.ignore_index
+        elif self.loss._targets == "values":
+            return
+        else:
+            expected = "probabilities from 0 to 1"
+            valid = (part >= 0) & (part <= 1)
+            if valid.all() and self.loss._targets == "classes":
+                expected, part = (
+                    "rows of probabilities that sum to 1",
+                    self._converted(part).sum(-1),
+                )
+                valid = np.abs(part - 1) <= PROBABILITY_SUM_TOLERANCE
+        if not valid.all():
+            sample, value = first_failure(start, part, valid)
+            raise DataError(
+                f"{self.what}: expected {expected}, but sample {sample} has {value:.10g}"
+            )
+
+    def _converted(self, part: Any) -> Array:
+        if self.are_labels:
+            return np.array(part, np.int32, order="C").reshape(len(part), self.rows)
+        if self._channels_first and np.ndim(part) > 2:
+            part = np.moveaxis(part, 1, -1)
+        return np.array(part, self.dtype, order="C").reshape(len(part), self.rows, self.channels)
+
+    def _classes(self, values: Array) -> Array:
+        if self.are_labels:
+            return values
+        return np.asarray(values.argmax(-1) if self.channels > 1 else values[..., 0] > 0.5, int)
+
+    def _class_counts(self, classes: int, samples: Array | None) -> Array:
+        chosen = np.full(self.array.shape[0], samples is None)
+        if samples is not None:
+            chosen[samples] = True
+        counts = np.zeros(classes)
+        for start, part in parts(self.array):
+            found = self._classes(self._converted(part[chosen[start : start + len(part)]]))
+            counts += np.bincount(found[found != self.loss.ignore_index], minlength=classes)
+        return counts
