@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,15 +27,20 @@ def could_begin(head: bytes) -> bool:
 
 
 def read(files: list[Path], options: Options) -> Part:
-    batches = [_records(path) for path in sorted(files, key=_batch_order)]
-    labels = np.concatenate([records[:, 0] for records in batches])
-    images = [records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1) for records in batches]
-    if len(images) == 1 and isinstance(images[0], np.memmap):
-        x: NDArray[np.uint8] = images[0]
+    labels: list[NDArray[np.uint8]] = []
+
+    def batches() -> Iterator[NDArray[np.uint8]]:
+        for records in map(_records, sorted(files, key=_batch_order)):
+            labels.append(np.array(records[:, 0]))
+            yield records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+
+    if len(files) == 1:
+        (x,) = batches()
     else:
-        x = storage.concatenate(chunk for batch in images for chunk in storage.chunks(batch))
+        x = storage.concatenate(chunk for batch in batches() for chunk in storage.chunks(batch))
     origin = files[0] if len(files) == 1 else files[0].parent
-    return Part(str(origin), x, labels, _class_names(files[0].parent / "batches.meta.txt"))
+    names = _class_names(files[0].parent / "batches.meta.txt")
+    return Part(str(origin), x, np.concatenate(labels), names)
 
 
 def _batch_order(path: Path) -> tuple[list[int], str]:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 
 from minidnn.data.assembly import image_shape
 from minidnn.data.csv_text import Row, TextTable, is_number
@@ -115,7 +115,7 @@ def _names_label(row: Row) -> bool:
 
 def _is_numeric(row: Row) -> bool:
     cells = _filled(row)
-    return len(cells) > 1 and 2 * sum(map(is_number, cells)) > len(cells) - (len(cells) == 2)
+    return len(cells) > 1 and 2 * sum(map(is_number, cells)) > len(cells)
 
 
 def _split_head(table: TextTable, head: list[Row]) -> tuple[list[str], list[Row]]:
@@ -125,16 +125,25 @@ def _split_head(table: TextTable, head: list[Row]) -> tuple[list[str], list[Row]
         raise DataError(f"{table.path}: found no rows of a label and numeric pixel values")
     width = Counter(len(_filled(row)) for row in numeric).most_common(1)[0][0]
     first = next(at for at, row in enumerate(head) if row in numeric and _is_wide(row, width))
-    headers = [at for at in range(first) if _is_wide(head[at], width)]
+    headers = [at for at in range(first) if _could_be_header(head[at], width)]
     is_named = any(_names_label(head[at]) or len(_filled(head[at])) >= width for at in headers)
     if not is_named and _is_counting_header(table, head[first], head[first + 1 :]):
         headers = [first]
     if headers:
         at = max(headers, key=lambda at: _header_score(head[at], width))
         return head[at].cells, head[at + 1 :]
-    # With no header to mark the start, a short row with numbers is a broken sample, not a title.
-    first = next(at for at, row in enumerate(head) if any(map(is_number, row.cells)))
-    return [], head[first:]
+    # With no header to mark the start, a row that is wide or has numbers is a sample, even broken.
+    titles = takewhile(lambda row: not (_is_wide(row, width) or _has_number(row)), head)
+    return [], head[len(list(titles)) :]
+
+
+def _has_number(row: Row) -> bool:
+    return any(map(is_number, row.cells))
+
+
+def _could_be_header(row: Row, width: int) -> bool:
+    """Names differ from each other, as the cells of a sample full of "nan" do not."""
+    return _is_wide(row, width) and (_names_label(row) or 2 * len(set(row.cells)) > width)
 
 
 def _is_wide(row: Row, width: int) -> bool:

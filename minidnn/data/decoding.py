@@ -79,7 +79,7 @@ def decode_raw(source: ImageSource) -> NDArray[Any]:
         if image.mode == "1":
             return pixels.astype(np.uint8)
         if stretched := re.search(r"'L;([24])'", layout):  # Pillow spreads these over 0 to 255
-            return pixels // (255 // (2 ** int(stretched[1]) - 1))
+            pixels //= 255 // (2 ** int(stretched[1]) - 1)
         return pixels.astype(np.uint16 if _is_16_bit(image) else pixels.dtype.newbyteorder("="))
 
 
@@ -97,7 +97,7 @@ def probe(path: Path, largest: int) -> tuple[tuple[int, int] | None, int]:
 def _opened(source: ImageSource) -> Iterator[Image]:
     """The image, not yet decoded. Whatever fails while it is open becomes a DataError."""
     is_path = isinstance(source, str | os.PathLike)
-    name = source if is_path else getattr(source, "name", "the image data")
+    name = str(source) if is_path else getattr(source, "name", "the image data")
     module = pillow()
     try:
         with ExitStack() as stack:
@@ -230,7 +230,8 @@ def _is_16_bit(image: Image) -> bool:
 def _eight_bit(image: Image, is_grey: bool) -> NDArray[np.uint8]:
     if _is_16_bit(image):
         deep = np.atleast_3d(np.asarray(image))
-        pixels = (deep >> 8).astype(np.uint8)  # the high byte, as Pillow takes from 16-bit colour
+        # The high byte, as Pillow takes from 16-bit colour.
+        pixels: NDArray[np.uint8] = (deep >> 8).astype(np.uint8)
         if "transparency" in image.info:
             pixels[deep == image.info["transparency"]] = 255
         return pixels

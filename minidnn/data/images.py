@@ -47,7 +47,8 @@ def read_image(
         return pixels if size is None else _pick_nearest(pixels, size)
     if channels not in (None, 1, 3):
         raise ArgumentError(f"an image file gives 1 or 3 channels, found channels={channels}")
-    return np.require(conform(decoding.decode(source, size), size, channels), requirements="CW")
+    pixels = conform(decoding.decode(source, size), size, channels)
+    return pixels if pixels.flags.writeable else pixels.copy()
 
 
 def conform(array: ArrayLike, size: Size | None, channels: int | None) -> NDArray[Any]:
@@ -123,7 +124,7 @@ def _pick_nearest(pixels: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
         (2 * np.arange(new) + 1) * old // (2 * new)
         for old, new in zip(pixels.shape[:2], size, strict=True)
     )
-    return pixels[np.ix_(rows, columns)]
+    return np.asarray(pixels[np.ix_(rows, columns)])
 
 
 def pillow() -> ModuleType:

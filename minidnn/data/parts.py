@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -89,4 +91,7 @@ def listing(names: list[str], limit: int = 6) -> str:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    """Warn at the line that called `load`."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    inside = sum(frame.f_globals.get("__package__") == __package__ for frame, _ in frames)
+    warnings.warn(message, stacklevel=inside + 1)

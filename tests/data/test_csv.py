@@ -99,8 +99,9 @@ def test_files_as_people_save_them(tmp_path, form):
     ],
 )
 def test_what_is_left_out_is_warned_of(tmp_path, content, warning):
-    with pytest.warns(UserWarning, match=warning):
+    with pytest.warns(UserWarning, match=warning) as caught:
         assert_array_equal(read(tmp_path, content).x.reshape(5, 16), X)
+    assert caught[0].filename == __file__
 
 
 def test_a_sample_that_counts_is_kept_below_a_header(tmp_path):
@@ -180,6 +181,7 @@ BROKEN = [
     (csv_text([*TABLE[:3], TABLE[3][:-1]]), "row 4: .*ragged: expected 17 columns, found 16"),
     ("\n\n" + changed(2, 3, "1,2"), "row 5: .*ragged: expected 17 columns, found 18"),
     (csv_text([ROWS[0][:3], *ROWS]), "row 1: .*ragged"),
+    (csv_text([["cat", *["nan"] * 16], *ROWS]), "row 1, column 2: expected a pixel value"),
     (csv_text([HEADER, ["cat"], *ROWS]), "row 2: .*ragged"),
     (changed(2, 3, "abc"), r"row 3, column 4 \(pixel2\): expected a pixel value, found 'abc'"),
     (changed(0, 3, "abc", ROWS), "row 1, column 4: expected a pixel value"),

@@ -63,7 +63,8 @@ def test_exif_orientation(kind, orientation):
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
 def test_sixteen_bit_grey_is_scaled_and_not_clipped(kind):
     deep = GREY.astype(np.uint16) * 257
-    data = image_bytes(deep, kind)
+    pgm = b"P5 9 6 65535 " + deep.astype(">u2").tobytes()
+    data = pgm if kind == "PPM" else image_bytes(deep, kind)
     assert_array_equal(read_image(data), GREY[..., None], strict=True)
     assert_array_equal(read_image(data, raw=True), deep[..., None], strict=True)
 
