@@ -1,0 +1,132 @@
+// Counter-based random numbers, bit for bit those of backends/numpy/random.py.
+// `random` holds the step's key and the number of the batch's first sample.
+
+#include "common.cuh"
+#include "tables.cuh"
+
+constexpr unsigned GOLDEN = 0x9E3779B9u;
+
+// MurmurHash3's 32-bit finaliser.
+__device__ inline unsigned mix(unsigned bits) {
+    bits = (bits ^ bits >> 16) * 0x85EBCA6Bu;
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35u;
+    return bits ^ bits >> 16;
+}
+
+__device__ inline unsigned draw(unsigned key, unsigned stream, unsigned sample, unsigned index) {
+    return mix(mix(mix(key + stream * GOLDEN) + sample) ^ index * GOLDEN);
+}
+
+__global__ void dropout(int count, Divisor sample_size, unsigned stream, unsigned threshold,
+                        float scale, const unsigned *random, const float *x, float *y) {
+    const int i = thread_index();
+    if (i >= count)
+        return;
+    int sample = i;
+    const int index = sample_size.peel(sample);
+    y[i] = draw(random[0], stream, random[1] + sample, index) >= threshold ? x[i] * scale : 0;
+}
+
+struct Jitter {
+    Divisor height, width, channels;
+    int flip, row_reach, column_reach, direction;
+};
+
+__global__ void jitter(int count, Jitter how, unsigned stream, const unsigned *random,
+                       const float *x, float *y) {
+    int sample = thread_index();
+    if (sample >= count)
+        return;
+    const int channel = how.channels.peel(sample);
+    int column = how.width.peel(sample);
+    int row = how.height.peel(sample);
+    const auto bits = [&](int index) { return draw(random[0], stream, random[1] + sample, index); };
+    const auto shift = [&](int index, int reach) {
+        return (int(bits(index) % (2 * reach + 1)) - reach) * how.direction;
+    };
+    const int height = how.height.value, width = how.width.value;
+    row -= shift(1, how.row_reach);
+    column -= shift(2, how.column_reach);
+    if (how.flip && bits(0) >> 31)
+        column = width - 1 - column;
+    float value = 0;
+    if (row >= 0 && row < height && column >= 0 && column < width)
+        value = x[((sample * height + row) * width + column) * how.channels.value + channel];
+    y[thread_index()] = value;
+}
+
+struct FractionalAxis {
+    int length, outputs, kernel;
+};
+
+// The windows of tables.fractional. The _rn functions are never fused, which would move some.
+struct FractionalWindows : FractionalAxis {
+    float step, phase;
+
+    __device__ FractionalWindows(FractionalAxis axis, float u) : FractionalAxis(axis), phase(u) {
+        if (kernel) {
+            step = __fdiv_rn(length - kernel, max(outputs - 1, 1));
+            return;
+        }
+        step = __fdiv_rn(length, outputs);
+        const int whole = length / outputs;
+        phase = __fmul_rn(u, fminf(__fsub_rn(__fdiv_rn(whole + 2, step), 1),
+                                   __fsub_rn(__fdiv_rn(length + 1 - whole, step), outputs - 1)));
+    }
+    __device__ int edge(int o) const {
+        return int(__fmul_rn(__fadd_rn(o, phase), step)) - int(__fmul_rn(phase, step));
+    }
+    __device__ int start(int o) const { return min(edge(o), length - 1); }
+    __device__ int stop(int o) const {
+        return min(max(kernel ? edge(o) + kernel : edge(o + 1), start(o) + 1), length);
+    }
+    // How many connections join the first `output` outputs with the first `input` inputs.
+    __device__ int links_below(int output, int input) const {
+        int links = 0;
+        for (int o = 0; o < output; o++)
+            links += max(min(stop(o), input) - start(o), 0);
+        return links;
+    }
+};
+
+struct FractionalAxes {
+    FractionalAxis axes[AXES];
+};
+
+// Thread i writes the lists of output i and of input i, on every axis.
+__global__ void fractional_tables(FractionalAxes sizes, unsigned stream, const unsigned *random,
+                                  int *tables) {
+    const float u = ((draw(random[0], stream, 0, 0) >> 9) + 0.5f) / (1 << 23);
+    const int i = thread_index();
+    int out2in = AXES * FIELDS;
+#pragma unroll
+    for (int axis = 0; axis < AXES; axis++) {
+        const FractionalWindows windows(sizes.axes[axis], u);
+        const int length = windows.length, outputs = windows.outputs;
+        const int links = windows.links_below(outputs, length);
+        const int in2out = out2in + outputs + 1 + links, divisors = in2out + length + 1 + links;
+        if (i == 0) {
+            int *header = tables + axis * FIELDS;
+            header[LENGTH] = length;
+            header[OUTPUTS] = outputs;
+            header[OUT2IN] = out2in;
+            header[IN2OUT] = in2out;
+            header[DIVISORS] = divisors;
+        }
+        if (i <= outputs)
+            tables[out2in + i] = out2in + outputs + 1 + windows.links_below(i, length);
+        if (i < outputs) {
+            int at = tables[out2in + i];
+            for (int cell = windows.start(i); cell < windows.stop(i); cell++)
+                tables[at++] = cell;
+            tables[divisors + i] = windows.stop(i) - windows.start(i);
+        }
+        if (i <= length) {
+            int at = tables[in2out + i] = in2out + length + 1 + windows.links_below(outputs, i);
+            for (int o = 0; o < outputs; o++)
+                if (windows.start(o) <= i && i < windows.stop(o))
+                    tables[at++] = o;
+        }
+        out2in = divisors + outputs;
+    }
+}

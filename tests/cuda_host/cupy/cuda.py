@@ -1,0 +1,30 @@
+"""The names of `cupy.cuda`."""
+
+from types import SimpleNamespace
+
+from cupy import _build, _memory, _streams
+from cupy._memory import PinnedMemoryPointer as alloc_pinned_memory
+from cupy._streams import Device, Event, Stream, get_current_stream, get_elapsed_time
+
+__all__ = [
+    "Device",
+    "Event",
+    "Stream",
+    "alloc_pinned_memory",
+    "compiler",
+    "driver",
+    "get_current_stream",
+    "get_elapsed_time",
+    "memory",
+    "runtime",
+]
+
+compiler = SimpleNamespace(CompileException=_build.CompileException)
+driver = SimpleNamespace(CUDADriverError=_streams.CUDADriverError)
+memory = SimpleNamespace(OutOfMemoryError=_memory.OutOfMemoryError)
+runtime = SimpleNamespace(
+    CUDARuntimeError=_streams.CUDARuntimeError,
+    getDeviceCount=lambda: _streams.DEVICE_COUNT,
+    getDeviceProperties=lambda device: {"name": b"no GPU: kernels run on the host"},
+    memGetInfo=_memory.memory_info,
+)
