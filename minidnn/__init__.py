@@ -13,6 +13,7 @@ from minidnn.errors import (
 from minidnn.layers import *  # noqa: F403
 from minidnn.layers.base import Input, Layer
 from minidnn.layers.custom import CustomLayer, register_layer
+from minidnn.loading import load
 from minidnn.network import Graph, Network, Sequential
 from minidnn.threads import get_num_threads, set_num_threads
 from minidnn.training.callbacks import Callback, CSVLogger, EarlyStopping, ModelCheckpoint
@@ -65,6 +66,7 @@ __all__ = [
     "available_backends",
     "data",
     "get_num_threads",
+    "load",
     "register_backend",
     "register_layer",
     "register_loss",

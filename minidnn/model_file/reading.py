@@ -1,0 +1,258 @@
+"""The document of format 1 as a snapshot. Nothing in it is trusted."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+
+from minidnn.arguments import MAX_ELEMENTS, MAX_RANK
+from minidnn.buffers import Array, Shape
+from minidnn.engine import Cursor
+from minidnn.errors import ModelFileError
+from minidnn.layers.base import Layer, Weight
+from minidnn.model_file import fields, limits
+from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
+from minidnn.model_file.writing import PREPROCESSING
+from minidnn.network import Snapshot
+from minidnn.topology import DATA_FORMATS, Blueprint, Topology
+from minidnn.training.losses import Loss
+from minidnn.training.optimizers import Optimizer
+from minidnn.training.trainer import SUMS
+
+Entry = dict[str, Any]
+_OBJECT_KEYS = ("type", "config")
+_LAYER_KEYS = (*_OBJECT_KEYS, "links", "name", "trainable", "backend", "weights", "moments")
+_TRAINING_KEYS = ("optimizer", "schedule", "losses", "loss_weights")
+_COUNTERS = ("seed", "draws", "step", "epoch", "batch")
+_KEYS = (
+    *("kind", "dtype", "data_format", "inputs", "layers", "uses", "outputs"),
+    *("training", "cursor", "class_names", "preprocessing", "metadata"),
+)
+
+
+def from_document(document: Any) -> Snapshot:
+    document = fields.record("the model", document, _KEYS)
+    sequential = fields.choice("kind", document["kind"], ("Sequential", "Graph")) == "Sequential"
+    dtype = fields.choice("dtype", document["dtype"], ("float32", "float64"))
+    data_format = fields.choice("data_format", document["data_format"], DATA_FORMATS)
+    fields.choice("preprocessing", document["preprocessing"], (PREPROCESSING,))
+    entries = [
+        fields.record(f"layers[{index}]", entry, _LAYER_KEYS)
+        for index, entry in enumerate(_listed(document, "layers", least=0))
+    ]
+    blueprint = _blueprint(document, entries, sequential)
+    optimizer, losses, loss_weights = _training(document["training"], len(blueprint.outputs))
+    cursor = _cursor(document["cursor"], len(losses))
+    class_names = _class_names(document["class_names"])
+    metadata = fields.typed("metadata", document["metadata"], dict)
+
+    topology = limits.bounded_topology(blueprint, data_format)
+    weights, moments = _state(topology, dict(zip(blueprint.layers, entries, strict=True)), dtype)
+    if moments and not cursor.step:
+        raise ModelFileError("it has optimizer moments, but cursor.step is 0")
+    return Snapshot(
+        sequential=sequential,
+        blueprint=blueprint,
+        data_format=data_format,
+        dtype=dtype,
+        cursor=cursor,
+        weights=weights,
+        optimizer=optimizer,
+        losses=losses,
+        loss_weights=loss_weights,
+        moments=moments,
+        class_names=class_names,
+        metadata=copy.deepcopy(metadata),  # Its arrays become writable, and let go of the file.
+    )
+
+
+def _listed(document: Entry, key: str, least: int = 1) -> list[Any]:
+    return fields.listed(key, document[key], least, limits.MAX_USES)
+
+
+# Structure.
+
+
+def _blueprint(document: Entry, entries: list[Entry], sequential: bool) -> Blueprint:
+    inputs = fields.listed("inputs", document["inputs"], 1, 1 if sequential else limits.MAX_USES)
+    shapes = [_shape(f"inputs[{index}]", shape) for index, shape in enumerate(inputs)]
+    uses = [
+        _use(f"uses[{index}]", use, len(entries), len(inputs) + index)
+        for index, use in enumerate(_listed(document, "uses", least=0))
+    ]
+    values = len(inputs) + len(uses)
+    outputs = [
+        fields.integer("outputs", item, 0, values - 1) for item in _listed(document, "outputs")
+    ]
+
+    reads = [value for _, read in uses for value in read]
+    if len(reads) > limits.MAX_CONNECTIONS:
+        raise fields.refusal("uses", f"at most {limits.MAX_CONNECTIONS:,} connections", len(reads))
+    for unused in set(range(len(entries))).difference(layer for layer, _ in uses):
+        raise ModelFileError(f"layers[{unused}] is never used")
+    for unused in set(range(values)).difference(reads, outputs):
+        raise ModelFileError(f"value {unused} reaches no output")
+
+    links = [fields.typed("a layer's links", entry["links"], dict) for entry in entries]
+    linked = sum(bool(links[layer]) for layer, _ in uses)
+    if linked > limits.MAX_LINKED_USES:
+        raise fields.refusal("uses", f"at most {limits.MAX_LINKED_USES} of max unpooling", linked)
+    return Blueprint(_layers(entries), shapes, uses, outputs)
+
+
+def _shape(place: str, sizes: Any) -> Shape:
+    sizes = fields.listed(place, sizes, 1, MAX_RANK)
+    return tuple(fields.integer(place, size, 1, MAX_ELEMENTS) for size in sizes)
+
+
+def _use(place: str, use: Any, layers: int, earlier_values: int) -> tuple[int, list[int]]:
+    layer, reads = fields.listed(place, use, 2, 2)
+    for read in fields.listed(place, reads, 1, limits.MAX_CONNECTIONS):
+        if fields.integer(place, read, 0, limits.MAX_COUNTER) >= earlier_values:
+            raise ModelFileError(
+                f"{place} reads value {read}, which is not made before it: "
+                "a cycle or a forward reference"
+            )
+    return fields.integer(f"the layer of {place}", layer, 0, layers - 1), reads
+
+
+def _layers(entries: list[Entry]) -> list[Layer]:
+    """Layers with no links are made first, and only they can be linked to."""
+    plain = {at: _layer(at, entry, {}) for at, entry in enumerate(entries) if not entry["links"]}
+    return [plain.get(at) or _layer(at, entry, plain) for at, entry in enumerate(entries)]
+
+
+def _layer(index: int, entry: Entry, targets: dict[int, Layer]) -> Layer:
+    place = f"layers[{index}]"
+    for argument, number in entry["links"].items():
+        if argument != "pool" or type(number) is not int or number not in targets:
+            raise fields.refusal(f"{place}.links", "the number of a pool", entry["links"])
+    links = {argument: targets[number] for argument, number in entry["links"].items()}
+    layer: Layer = LAYER.make(place, entry, **links)
+    layer.name = _name(f"{place}.name", entry["name"])
+    layer.backend = (
+        None if entry["backend"] is None else _name(f"{place}.backend", entry["backend"])
+    )
+    layer.trainable = fields.typed(f"{place}.trainable", entry["trainable"], bool)
+    return layer
+
+
+def _name(place: str, value: Any) -> str:
+    if type(value) is not str or not value:
+        raise fields.refusal(place, "a name", value)
+    return value
+
+
+# Weights and moments.
+
+
+def _state(
+    topology: Topology, entries: dict[Layer, Entry], dtype: str
+) -> tuple[list[Array], list[Array]]:
+    """The weights in the network's order, and the two arenas of moments or nothing."""
+    weights, trained = [], []
+    for layer, specs in topology.weights.items():
+        arrays, pairs = (
+            fields.listed(f"{layer._label} {key}", entries[layer][key], len(specs), len(specs))
+            for key in ("weights", "moments")
+        )
+        for spec, array, pair in zip(specs, arrays, pairs, strict=True):
+            place = f"{layer._label} {spec.name}"
+            weights.append(_array(place, array, spec.shape, dtype))
+            if not np.isfinite(array).all():
+                raise ModelFileError(f"{place}: expected finite values, found NaN or infinity")
+            _check_moments(f"the moments of {place}", pair, spec, dtype)
+            if not spec.is_statistic:
+                trained.append((array.size, pair))
+
+    if all(moment is None for _, pair in trained for moment in pair):
+        return weights, []
+    arenas, start = np.zeros((2, sum(size for size, _ in trained)), dtype), 0
+    for size, pair in trained:
+        for arena, moment in zip(arenas, pair, strict=True):
+            if moment is not None:
+                arena[start : start + size] = moment.ravel()
+        start += size
+    return weights, list(arenas)
+
+
+def _array(place: str, value: Any, shape: Shape, dtype: str) -> Array:
+    if type(value) is not np.ndarray:
+        raise fields.refusal(place, "an array", value)
+    if (value.dtype.name, value.shape) != (dtype, shape):
+        raise ModelFileError(
+            f"{place}: expected {dtype} of shape {shape}, "
+            f"found {value.dtype.name} of shape {value.shape}"
+        )
+    return value
+
+
+def _check_moments(place: str, pair: Any, spec: Weight, dtype: str) -> None:
+    first, second = fields.listed(place, pair, 2, 2)
+    if spec.is_statistic and not (first is None and second is None):
+        raise ModelFileError(f"{place}: a running statistic has none")
+    if first is not None and not np.isfinite(_array(place, first, spec.shape, dtype)).all():
+        raise ModelFileError(f"{place}: the first is not finite")
+    # The square of a finite gradient can overflow, and training goes on, so infinity is allowed.
+    if second is not None and not (_array(place, second, spec.shape, dtype) >= 0).all():
+        raise ModelFileError(f"{place}: the second is negative or NaN")
+
+
+# Training.
+
+
+def _training(value: Any, outputs: int) -> tuple[Optimizer | None, list[Loss], list[float]]:
+    if value is None:
+        return None, [], []
+    entry, rate = fields.record("training", value, _TRAINING_KEYS), {}
+    if entry["schedule"] is not None:
+        schedule = fields.record("schedule", entry["schedule"], _OBJECT_KEYS)
+        rate["lr"] = SCHEDULE.make("schedule", schedule)
+    optimizer = fields.record("optimizer", entry["optimizer"], _OBJECT_KEYS)
+    losses = [
+        LOSS.make("loss", fields.record("loss", loss, _OBJECT_KEYS))
+        for loss in fields.listed("losses", entry["losses"], outputs, outputs)
+    ]
+    loss_weights = _floats("loss_weights", entry["loss_weights"], outputs)
+    return OPTIMIZER.make("optimizer", optimizer, **rate), losses, loss_weights
+
+
+def _floats(place: str, value: Any, count: int) -> list[float]:
+    for item in fields.listed(place, value, count, count):
+        if not math.isfinite(fields.typed(place, item, float)):
+            raise fields.refusal(place, "finite numbers", item)
+    return list(value)
+
+
+def _cursor(value: Any, losses: int) -> Cursor:
+    entry = fields.record("cursor", value, (*_COUNTERS, "layout", "sums"))
+    cursor = Cursor(
+        **{
+            key: fields.integer(f"cursor.{key}", entry[key], 0, limits.MAX_COUNTER)
+            for key in _COUNTERS
+        }
+    )
+    if fields.typed("cursor.layout", entry["layout"], list):
+        samples, batch_size, shuffled = fields.listed("cursor.layout", entry["layout"], 3, 3)
+        cursor.layout = [
+            fields.integer("cursor.layout samples", samples, 1, limits.MAX_COUNTER),
+            fields.integer("cursor.layout batch size", batch_size, 1, MAX_ELEMENTS),
+            fields.integer("cursor.layout shuffled", shuffled, 0, 1),
+        ]
+        fields.integer("cursor.batch", cursor.batch, 0, -(-samples // batch_size))
+    if fields.typed("cursor.sums", entry["sums"], list):
+        cursor.sums = _floats("cursor.sums", entry["sums"], SUMS * losses)
+    if cursor.step and not losses:
+        raise ModelFileError(f"cursor.step is {cursor.step}, but there is no optimizer")
+    return cursor
+
+
+def _class_names(value: Any) -> list[str] | None:
+    if value is None:
+        return None
+    return [
+        fields.typed("class_names", name, str) for name in fields.typed("class_names", value, list)
+    ]

@@ -1,0 +1,84 @@
+"""A snapshot as the document of format 1."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from minidnn.buffers import Array
+from minidnn.errors import ModelFileError
+from minidnn.layers.base import Layer
+from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
+from minidnn.model_file.limits import bounded_topology
+from minidnn.network import Snapshot
+
+# How `classify` fits an image to the input shape. Another rule would get another name.
+PREPROCESSING = "bilinear"
+
+
+def to_document(snapshot: Snapshot) -> dict[str, Any]:
+    blueprint = snapshot.blueprint
+    numbers = {layer: number for number, layer in enumerate(blueprint.layers)}
+    entries = [_layer(layer, numbers) for layer in blueprint.layers]
+    return {
+        "kind": "Sequential" if snapshot.sequential else "Graph",
+        "dtype": snapshot.dtype,
+        "data_format": snapshot.data_format,
+        "inputs": [[int(size) for size in shape] for shape in blueprint.input_shapes],
+        "layers": [entry | state for entry, state in zip(entries, _states(snapshot), strict=True)],
+        "uses": [[layer, list(reads)] for layer, reads in blueprint.uses],
+        "outputs": list(blueprint.outputs),
+        "training": None if snapshot.optimizer is None else _training(snapshot),
+        "cursor": dataclasses.asdict(snapshot.cursor),
+        "class_names": snapshot.class_names,
+        "preprocessing": PREPROCESSING,
+        "metadata": snapshot.metadata,
+    }
+
+
+def _layer(layer: Layer, numbers: dict[Layer, int]) -> dict[str, Any]:
+    entry, links = LAYER.describe(layer), {}
+    for argument, value in list(entry["config"].items()):
+        if isinstance(value, Layer):
+            if value not in numbers:
+                raise ModelFileError(f"{layer._label}: {argument} is a layer outside the network")
+            links[argument] = numbers[entry["config"].pop(argument)]
+    return entry | {
+        "links": links,
+        "name": layer.name and str(layer.name),
+        "trainable": layer.trainable,
+        "backend": layer.backend and str(layer.backend),
+    }
+
+
+def _states(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
+    """Each layer's weights and moments. A file does not depend on how arenas are laid out."""
+    assert snapshot.weights is not None
+    specs = bounded_topology(snapshot.blueprint, snapshot.data_format).weights
+    remaining, start = iter(snapshot.weights), 0
+    for layer in snapshot.blueprint.layers:
+        weights = [next(remaining) for _ in specs[layer]]
+        moments: list[list[Array | None]] = [[None, None] for _ in weights]
+        for spec, weight, pair in zip(specs[layer], weights, moments, strict=True):
+            if not spec.is_statistic:
+                for index, arena in enumerate(snapshot.moments):
+                    part = arena[start : start + weight.size]
+                    # By bits, so that a negative zero survives.
+                    pair[index] = part.reshape(weight.shape) if part.view(np.uint8).any() else None
+                start += weight.size
+        yield {"weights": weights, "moments": moments}
+
+
+def _training(snapshot: Snapshot) -> dict[str, Any]:
+    optimizer, schedule = OPTIMIZER.describe(snapshot.optimizer), None
+    if callable(optimizer["config"]["lr"]):
+        schedule = SCHEDULE.describe(optimizer["config"].pop("lr"))
+    return {
+        "optimizer": optimizer,
+        "schedule": schedule,
+        "losses": [LOSS.describe(loss) for loss in snapshot.losses],
+        "loss_weights": snapshot.loss_weights,
+    }

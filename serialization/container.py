@@ -1,0 +1,83 @@
+"""The envelope: a header, the encoded value, its arrays, and a checksum over all three.
+
+The magic, the version, the length and the checksum keep their places in every format version,
+so that any release can tell a newer file from a damaged one.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+from typing import Any, BinaryIO
+
+from minidnn.errors import ModelFileError
+from minidnn.serialization import files, values
+
+MAGIC = b"\x89MDNN\r\n\x1a"
+VERSION = 1
+MAX_FILE_BYTES = 1 << 34
+# The magic, the version, the length of the file, and the length of its msgpack part.
+HEADER = struct.Struct("<8sIQI")
+CHECKSUM_BYTES = 32
+
+
+def write(path: files.Path, value: Any) -> None:
+    """Store a value atomically. One that cannot be stored is refused before any file is touched."""
+    name = files.file_name(path)
+    try:
+        structure, arrays = values.encode(value)
+        length = HEADER.size + len(structure) + sum(map(len, arrays)) + CHECKSUM_BYTES
+        _check_limit(length)
+    except ModelFileError as error:
+        raise ModelFileError(f"cannot save {name}: {error}") from None
+    header = HEADER.pack(MAGIC, VERSION, length, len(structure))
+    checksum = hashlib.sha256(header + structure)
+    for array in arrays:
+        checksum.update(array)
+    files.atomic_write(name, header, structure, *arrays, checksum.digest())
+
+
+def read(path: files.Path) -> Any:
+    """The stored value. Its arrays are read-only views of one copy of the file."""
+    with files.reading(path) as file:
+        try:
+            return values.decode(*_verified_parts(file))
+        except ModelFileError as error:
+            raise ModelFileError(f"cannot load {files.file_name(path)}: {error}") from None
+
+
+def _verified_parts(file: BinaryIO) -> tuple[memoryview, memoryview]:
+    header, size = file.read(HEADER.size), os.fstat(file.fileno()).st_size
+    if not MAGIC.startswith(header[: len(MAGIC)]):
+        raise ModelFileError(f"not a minidnn model file: it starts with {header[:8]!r}")
+    if min(size - CHECKSUM_BYTES, len(header)) < HEADER.size:
+        raise ModelFileError(f"the file is cut short: it has only {size} bytes")
+    _, version, length, structure_length = HEADER.unpack(header)
+    if size != length:
+        fault = "cut short" if size < length else "too long"
+        raise ModelFileError(
+            f"the file is {fault} or damaged: expected {length:,} bytes, found {size:,}"
+        )
+    _check_limit(length)
+
+    rest = memoryview(file.read(length - HEADER.size))
+    body, checksum = rest[:-CHECKSUM_BYTES], hashlib.sha256(header)
+    checksum.update(body)
+    if checksum.digest() != rest[-CHECKSUM_BYTES:]:
+        raise ModelFileError("the file is damaged: its checksum does not match")
+    if version > VERSION:
+        raise ModelFileError(
+            f"its format version {version} is newer than this minidnn reads (up to {VERSION}): "
+            "upgrade minidnn"
+        )
+    if version < 1:
+        raise ModelFileError(f"there is no format version {version}")
+    if structure_length > len(body):
+        raise ModelFileError(f"its structure of {structure_length:,} bytes overruns the file")
+    return body[:structure_length], body[structure_length:]
+
+
+def _check_limit(length: int) -> None:
+    if length > MAX_FILE_BYTES:
+        raise ModelFileError(f"{length:,} bytes is past the limit of {MAX_FILE_BYTES:,} for a file")
