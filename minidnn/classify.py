@@ -1,0 +1,204 @@
+"""From images, in files or in memory, to class names and probabilities."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import math
+import numbers
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidnn.arrays import as_array
+from minidnn.buffers import Array, Shape
+from minidnn.data.images import conform, read_image
+from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.layers import Sigmoid, Softmax
+from minidnn.layers.reshaping import _View
+from minidnn.training.losses import CrossEntropy, SigmoidCrossEntropy
+
+if TYPE_CHECKING:
+    from minidnn.network import Network
+
+# The metadata key for [black, white] in the training data, or None if its values were no pixels.
+PIXEL_RANGE = "pixel_range"
+EIGHT_BIT = [0, 255]
+_CHANNEL_COUNTS = (1, 3, 4)
+_SOURCES = (str, os.PathLike, bytes, bytearray, memoryview)
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction(Mapping[str, Any]):
+    """One image's class. The fields can be read as attributes or as keys."""
+
+    label: str
+    probability: float
+    probabilities: Array  # In the order of the network's classes.
+
+    def __getitem__(self, field: str) -> Any:
+        return vars(self)[field]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Prediction) and all(
+            np.array_equal(self[field], other[field]) for field in self
+        )
+
+
+def classify(net: Network, images: Any) -> list[Prediction]:
+    names = class_labels(net)
+    return [
+        Prediction(names[row.argmax()], float(row.max()), row)
+        for rows in probabilities(net, images)
+        for row in rows
+    ]
+
+
+def probabilities(net: Network, images: Any) -> Iterator[Array]:
+    """(images, classes) arrays, for a few images at a time."""
+    done = 0
+    for batch in input_batches(net, images):
+        outputs = net.predict(batch).reshape(len(batch), -1)
+        finite = np.isfinite(outputs).all(axis=1)
+        if not finite.all():
+            raise DataError(
+                f"classify: image {done + finite.argmin()} gives scores that are NaN or infinite"
+            )
+        yield _as_probabilities(net, outputs)
+        done += len(batch)
+
+
+def input_batches(net: Network, images: Any) -> Iterator[Array]:
+    """What `predict` takes for these images, a few at a time."""
+    shape, channels_first = image_shape(net), net.data_format == "channels_first"
+    pixels = (_prepared(net, image, shape) for image in _each(images, shape, channels_first))
+    while chunk := list(itertools.islice(pixels, net._engine.chunk)):
+        batch = np.stack(chunk)
+        yield np.moveaxis(batch, -1, 1) if channels_first else batch
+
+
+def image_shape(net: Network) -> tuple[int, int, int]:
+    """The (height, width, channels) that the network takes, whatever its data format."""
+    if isinstance(net.input, list) or len(net.input.shape) != 3:
+        raise ShapeError(
+            "expected a network that takes one image, (height, width, channels), "
+            f"but this one takes {net.input_shape}"
+        )
+    height, width, channels = net.input.shape
+    return height, width, channels
+
+
+def class_labels(net: Network) -> list[str]:
+    """A name for each probability: the class names, or else their digits."""
+    if isinstance(net.output, list) or math.prod(net.output.shape[:-1]) != 1:
+        raise ShapeError(
+            "expected a network that gives one score for each class, "
+            f"but this one gives {net.output_shape}"
+        )
+    names = net.class_names or [str(index) for index in range(max(net.output.shape[-1], 2))]
+    return names if len(names) > 1 else [f"not {names[0]}", names[0]]
+
+
+def _as_probabilities(net: Network, outputs: Array) -> Array:
+    last = net.output
+    while isinstance(last._layer, _View):
+        last = last._inputs[0]
+    is_binary = outputs.shape[1] == 1
+    values = outputs.astype(np.float64)
+    if not (isinstance(last._layer, Softmax | Sigmoid) or isinstance(net.loss, CrossEntropy)):
+        if is_binary or isinstance(net.loss, SigmoidCrossEntropy):
+            values = np.exp(-np.logaddexp(0, -values))
+        else:
+            values = np.exp(values - values.max(axis=1, keepdims=True))
+            values /= values.sum(axis=1, keepdims=True)
+    return (np.hstack([1 - values, values]) if is_binary else values).astype(outputs.dtype)
+
+
+def _prepared(net: Network, image: Any, shape: tuple[int, int, int]) -> Array:
+    if isinstance(image, np.ndarray):
+        pixels = conform(image, shape[:2], shape[2])
+    else:
+        pixels = read_image(image, size=shape[:2], channels=shape[2])
+    scale = net.metadata.get(PIXEL_RANGE, EIGHT_BIT)
+    if pixels.dtype != np.uint8 or scale == EIGHT_BIT:
+        return pixels
+    if scale is None:
+        raise DataError(
+            "classify: this model was trained on values that are not pixels, so an 8-bit image "
+            "means nothing to it: pass arrays that are scaled as the training data was"
+        )
+    black, white = scale
+    return np.asarray(pixels * ((white - black) / 255) + black, net.dtype)
+
+
+def _each(images: Any, shape: tuple[int, int, int], channels_first: bool) -> Iterator[Any]:
+    """Single images: sources for `read_image`, and channels-last arrays."""
+    if isinstance(images, _SOURCES) or hasattr(images, "read"):
+        yield images
+    elif hasattr(images, "getbands"):
+        yield _encoded(images)
+    elif _is_numeric(images):
+        yield from _each_in_array(as_array("images", images), shape, channels_first)
+    elif isinstance(images, Iterable) and not isinstance(images, Mapping):
+        for item in images:
+            yield from _each(item, shape, channels_first)
+    else:
+        raise ArgumentError(
+            f"classify: expected paths, bytes, files or arrays, got {type(images).__name__}"
+        )
+
+
+def _is_numeric(value: Any) -> bool:
+    """An array of numbers, or nested lists of them."""
+    if isinstance(value, list | tuple):
+        while isinstance(value, list | tuple) and value:
+            value = value[0]
+        return isinstance(value, numbers.Real)
+    return hasattr(value, "shape") and getattr(value.dtype, "kind", "f") not in "OSU"
+
+
+def _each_in_array(array: Any, shape: tuple[int, int, int], channels_first: bool) -> Iterator[Any]:
+    found = tuple(array.shape)
+    if len(found) not in (2, 3, 4):
+        raise ShapeError(f"classify: expected one image or a batch of images, got shape {found}")
+    if len(found) == 2 or (len(found) == 3 and not _is_grey_batch(found, shape, channels_first)):
+        yield _channels_last(np.asarray(array[:]), shape, channels_first)
+    else:
+        for index in range(found[0]):
+            yield _channels_last(np.asarray(array[index]), shape, channels_first)
+
+
+def _is_grey_batch(found: Shape, shape: tuple[int, int, int], channels_first: bool) -> bool:
+    """Three axes are one image if they fit the network, or if one of them can be the channels."""
+    if found == shape or (channels_first and found == (shape[2], *shape[:2])):
+        return False
+    if found[1:] == shape[:2]:
+        return True
+    counts = (*_CHANNEL_COUNTS, shape[2])
+    return found[2] not in counts and not (channels_first and found[0] in counts)
+
+
+def _channels_last(image: Array, shape: tuple[int, int, int], channels_first: bool) -> Array:
+    """A channels-first network also takes what `read_image` gives, which has channels last."""
+    if not channels_first or image.ndim == 2 or len(image) not in (*_CHANNEL_COUNTS, shape[2]):
+        return image
+    only_fits_last = image.shape == shape and image.shape[1:] != shape[:2]
+    return image if only_fits_last else np.moveaxis(image, 0, -1)
+
+
+def _encoded(image: Any) -> bytes:
+    """A Pillow image as a file, so that its palette, alpha and rotation are read alike."""
+    from PIL import ImageOps
+
+    file = io.BytesIO()
+    ImageOps.exif_transpose(image).save(file, "TIFF" if image.mode == "CMYK" else "PNG")
+    return file.getvalue()
