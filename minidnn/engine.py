@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +52,20 @@ class Cursor:
         return np.array([bits >> 32, first_sample], np.uint32)
 
 
+@contextlib.contextmanager
+def enough_memory(what: str) -> Iterator[None]:
+    """Says what ran out of memory. Works as a decorator."""
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"not enough memory for {what} ({str(error) or 'an allocation failed'}): "
+            "use fewer samples at once, smaller inputs or a smaller network"
+        ) from None
+
+
 class _Pending(NamedTuple):
     """A forward pass that `backward` can continue."""
 
@@ -59,6 +73,7 @@ class _Pending(NamedTuple):
     runner: Runner
     batch: int
     version: int
+    thread: int
 
 
 class Engine:
@@ -74,9 +89,10 @@ class Engine:
             for layer in topology.layers
             if layer.backend is not None
         }
-        self._idle: OrderedDict[Hashable, list[Runner]] = OrderedDict()
+        self._idle: dict[Hashable, list[Runner]] = {}
         self._pending: _Pending | None = None
 
+    @enough_memory("the weights")
     def move(self, backend: Backend) -> None:
         self.parameters.move(backend)
         self._idle.clear()
@@ -106,31 +122,29 @@ class Engine:
         return {name: take(arrays[at], rows, dtype) for at, name in enumerate(self.input_names)}
 
     def predict(self, x: Any) -> list[Any]:
+        # No context managers here: they would take as long as a small network does.
         gate, ticket = self.parameters.gate, object()
         try:
             gate.enter(ticket)
-            backend = self.parameters.backend
-            arrays = as_batches("x", x, self.input_shapes, backend)
+            arrays = as_batches("x", x, self.input_shapes, self.parameters.backend)
             count = arrays[0].shape[0]
-            if count == 0:
-                return self._empty(self.output_shapes)
-            if count <= self.chunk:
+            if 0 < count <= self.chunk:
                 return self._predict(arrays, 0, count)
-            parts = [
-                self._predict(arrays, start, min(self.chunk, count - start))
-                for start in range(0, count, self.chunk)
-            ]
-            return [backend.join(output) for output in zip(*parts, strict=True)]
+            return self._predict_in_chunks(arrays, count) if count else self._empty()
+        except MemoryError:
+            with enough_memory("predict"):
+                raise
         finally:
             gate.leave(ticket)
 
+    @enough_memory("forward")
     def forward(self, x: Any, training: bool) -> list[Any]:
         with self.parameters.gate.writing():
             arrays = as_batches("x", x, self.input_shapes, self.parameters.backend)
             count, state = arrays[0].shape[0], self.parameters.state
             self._drop_pending()
             if count == 0:
-                return self._empty(self.output_shapes)
+                return self._empty()
             feeds = self.input_feeds(arrays, slice(None))
             if training:
                 feeds["random"] = self.cursor.random()
@@ -141,16 +155,18 @@ class Engine:
             if training:
                 self.cursor.draws += 1
                 state.version += 1
-            self._pending = _Pending(key, runner, count, state.version)
+            self._pending = _Pending(key, runner, count, state.version, threading.get_ident())
             return _shaped(results, "y", count, self.output_shapes)
 
+    @enough_memory("backward")
     def backward(self, dy: Any) -> list[Any]:
         with self.parameters.gate.writing():
             pending, backend = self._pending, self.parameters.backend
-            if pending is None or pending.version != self.parameters.state.version:
+            now = self.parameters.state.version, threading.get_ident()
+            if pending is None or (pending.version, pending.thread) != now:
                 raise StateError(
-                    "backward needs a matching forward: one on at least one sample, "
-                    "with no backward or change of weights since"
+                    "backward needs a matching forward: the latest, by this thread, on at least "
+                    "one sample, with no backward or change of weights since"
                 )
             arrays = as_batches("dy", dy, self.output_shapes, backend)
             if arrays[0].shape[0] != pending.batch:
@@ -171,8 +187,26 @@ class Engine:
         results = self.run(count, lambda: self.lowering(count).predict(), feeds)
         return _shaped(results, "y", count, self.output_shapes)
 
-    def _empty(self, shapes: Sequence[Shape]) -> list[Array]:
-        return [np.empty((0, *shape), self.parameters.dtype) for shape in shapes]
+    def _predict_in_chunks(self, arrays: Sequence[Any], count: int) -> list[Any]:
+        starts = range(0, count, self.chunk)
+        parts = (self._predict(arrays, at, min(self.chunk, count - at)) for at in starts)
+        backend = self.parameters.backend
+        if any(backend.adopt(array) is not None for array in arrays):
+            return [backend.join(output) for output in zip(*parts, strict=True)]
+        # Allocated first, so that a result too large for memory is refused at once.
+        results = self._empty(count)
+        for start, part in zip(starts, parts, strict=True):
+            for result, values in zip(results, part, strict=True):
+                result[start : start + len(values)] = values
+        return results
+
+    def _empty(self, count: int = 0) -> list[Array]:
+        try:
+            return [
+                np.empty((count, *shape), self.parameters.dtype) for shape in self.output_shapes
+            ]
+        except ValueError as error:  # More bytes than an address can count.
+            raise MemoryError(str(error)) from None
 
     def _drop_pending(self) -> None:
         if self._pending is not None:
@@ -186,22 +220,23 @@ class Engine:
             runner = self._idle[key].pop()
         except LookupError:
             runner = None
-        try:
-            runner = runner or self.compile(build())
-            return runner, runner.run(feeds)
-        except OutOfMemoryError:
-            raise
-        except MemoryError as error:
-            raise OutOfMemoryError(
-                f"out of memory ({error}): use a smaller batch, input or network"
-            ) from None
+        runner = runner or self._compile_making_room(build())
+        return runner, runner.run(feeds)
+
+    def _compile_making_room(self, program: ops.Program) -> Runner:
+        with contextlib.suppress(MemoryError):
+            return self.compile(program)
+        self._idle.clear()
+        return self.compile(program)
 
     def _give_back(self, key: Hashable, runner: Runner) -> None:
-        self._idle.setdefault(key, []).append(runner)
-        with contextlib.suppress(KeyError):  # Another thread evicted it first.
-            self._idle.move_to_end(key)
-            if len(self._idle) > CACHED_PROGRAMS:
-                self._idle.popitem(last=False)
+        # Taken out and put back, which keeps the least recently used in front.
+        runners = self._idle.pop(key, None) or []
+        runners.append(runner)
+        self._idle[key] = runners
+        if len(self._idle) > CACHED_PROGRAMS:
+            for oldest in list(self._idle.copy())[:-CACHED_PROGRAMS]:
+                self._idle.pop(oldest, None)
 
 
 def _shaped(results: dict[str, Any], prefix: str, count: int, shapes: Sequence[Shape]) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -14,16 +14,16 @@ from minidnn.arrays import as_list
 from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array, Shape
-from minidnn.engine import Cursor, Engine
-from minidnn.errors import ArgumentError, OutOfMemoryError, ShapeError, StateError
+from minidnn.engine import Cursor, Engine, enough_memory
+from minidnn.errors import ArgumentError, ShapeError, StateError
 from minidnn.layers.base import Home, Input, Layer, Tensor, as_tensors
 from minidnn.parameters import MOMENTS, Parameters
+from minidnn.snapshot import Snapshot
 from minidnn.tables import Position
-from minidnn.topology import DATA_FORMATS, Blueprint, Topology, channels_last
+from minidnn.topology import DATA_FORMATS, Topology, channels_last
 from minidnn.training.callbacks import Callback
-from minidnn.training.interrupts import Shield
-from minidnn.training.loop import History, Loop, prepare_data
-from minidnn.training.losses import Loss
+from minidnn.training.fitting import fit
+from minidnn.training.loop import History
 from minidnn.training.optimizers import Optimizer
 from minidnn.training.samples import INITIAL_WEIGHTS
 from minidnn.training.trainer import Trainer
@@ -33,23 +33,6 @@ if TYPE_CHECKING:
 
 _Network = TypeVar("_Network", bound="Network")
 MAX_SEED = 2**63 - 1
-
-
-class Snapshot(NamedTuple):
-    """All of a network, on the host and apart from any backend. Files and pickles hold this."""
-
-    sequential: bool
-    blueprint: Blueprint
-    data_format: str
-    dtype: str
-    cursor: Cursor
-    weights: list[Array] | None  # As `get_weights` gives them; None for fresh ones.
-    optimizer: Optimizer | None
-    losses: list[Loss]
-    loss_weights: list[float]
-    moments: list[Array]  # The optimizer's two flat arenas, or nothing for fresh ones.
-    class_names: list[str] | None
-    metadata: dict[str, Any]
 
 
 class Network:
@@ -74,17 +57,14 @@ class Network:
         seed = arguments.integer(owner, "seed", seed, 0, MAX_SEED)
 
         topology = Topology(inputs, outputs, data_format)
-        try:
+        with enough_memory("the weights"):
             chosen = get_backend(backend, dtype)
             parameters = Parameters(topology.weights, len(outputs), dtype, chosen)
             if weights is None:
                 weights = _initial_weights(topology, seed)
             parameters.set(owner, topology.layers, weights)
-        except MemoryError as error:
-            raise OutOfMemoryError(f"{owner}: the weights do not fit in memory: {error}") from None
         self._engine = Engine(topology, parameters, Cursor(seed))
         self._trainer: Trainer | None = None
-        self._fitting = False
         self._class_names: list[str] | None = None
         self.stop_training = False
         # Plain values that are saved with the model.
@@ -206,8 +186,7 @@ class Network:
     def to(self: _Network, backend: str | Backend) -> _Network:
         """Move the weights and optimizer state to another backend."""
         chosen = get_backend(backend, self.dtype)
-        with self._engine.parameters.gate.writing():
-            self._refuse_inside_fit("to")
+        with self._engine.parameters.gate.writing(outside_fit="to"):
             self._engine.move(chosen)
         return self
 
@@ -250,14 +229,14 @@ class Network:
         """Choose the optimizer and the loss (one, or one per output). Optimizer state restarts."""
         engine = self._engine
         trainer = Trainer(engine, optimizer, loss, 1.0 if loss_weights is None else loss_weights)
-        with engine.parameters.gate.writing():
-            self._refuse_inside_fit("compile")
+        with engine.parameters.gate.writing(outside_fit="compile"):
             for name in MOMENTS:
                 engine.parameters.write(engine.parameters.arenas[name], 0)
             engine.cursor.step = 0
             engine.cursor.restart_epoch()
             self._trainer = trainer
 
+    @enough_memory("fit")
     def fit(
         self,
         x: Any,
@@ -272,50 +251,36 @@ class Network:
         validation_split: float = 0.0,
         sample_weight: Any = None,
         class_weight: Any = None,
+        comm: Any = None,
     ) -> History:
         """Train `epochs` more epochs on arrays, a data set, or a re-iterable of batches.
 
         Returns each logged value by epoch. An interrupted epoch over arrays is continued, and
-        counts as the first.
+        counts as the first. With `comm`, an MPI communicator, its ranks share each batch.
         """
-        epochs = arguments.integer("fit", "epochs", epochs, least=0)
-        verbose = arguments.flag("fit", "verbose", bool(verbose) if verbose in (0, 1) else verbose)
-        with self._engine.parameters.gate.training:
-            self._refuse_inside_fit("fit")
-            trainer = self._compiled("fit")
-            data, validation = prepare_data(
-                trainer,
-                x,
-                y,
-                epochs=epochs,
-                batch_size=batch_size,
-                shuffle=shuffle,
-                validation_data=validation_data,
-                validation_split=validation_split,
-                sample_weight=sample_weight,
-                class_weight=class_weight,
-            )
-            loop = Loop(self, trainer, data, validation, callbacks, verbose)
-            names = getattr(x, "class_names", None)
-            if names is not None and self._fits_classes(names):
-                self.class_names = names
-            try:
-                self._fitting = True
-                return loop.run(epochs)
-            finally:
-                self._fitting = False
+        return fit(
+            self,
+            x,
+            y,
+            epochs=epochs,
+            batch_size=batch_size,
+            validation_data=validation_data,
+            shuffle=shuffle,
+            callbacks=callbacks,
+            verbose=verbose,
+            validation_split=validation_split,
+            sample_weight=sample_weight,
+            class_weight=class_weight,
+            comm=comm,
+        )
 
+    @enough_memory("train_step")
     def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
         """One update on one batch. Returns the loss before it."""
-        with self._engine.parameters.gate.writing():
-            self._refuse_inside_fit("train_step")
-            trainer = self._compiled("train_step")
-            trainer.check_augmentation()
-            batch = trainer.samples(x, y, sample_weight).whole()
-            with Shield().installed() as shield, shield:
-                trainer.step(batch)
-                return trainer.logs(trainer.settle())["loss"]
+        with self._engine.parameters.gate.writing(outside_fit="train_step"):
+            return self._compiled("train_step").train_step(x, y, sample_weight)
 
+    @enough_memory("evaluate")
     def evaluate(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
         """The loss, and the accuracy or for regression the mean absolute error."""
         trainer = self._compiled("evaluate")
@@ -332,9 +297,8 @@ class Network:
     def clone(self, *, seed: int | None = None) -> Network:
         """The same structure and settings with fresh weights; by default from the next seed."""
         seed = (self._engine.cursor.seed + 1) % MAX_SEED if seed is None else seed
-        fresh = self._snapshot()._replace(
-            cursor=Cursor(seed), weights=None, moments=[], metadata={}
-        )
+        start = Cursor(arguments.integer("clone", "seed", seed, 0, MAX_SEED))
+        fresh = self._snapshot()._replace(cursor=start, weights=None, moments=[], metadata={})
         return restore(fresh, self._engine.parameters.backend)
 
     def with_input_shape(self, shape: Any) -> Network:
@@ -350,6 +314,9 @@ class Network:
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (self._snapshot(), self.backend)
 
+    def __copy__(self) -> Network:
+        return restore(self._snapshot(), self._engine.parameters.backend)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Network:
         return restore(copy.deepcopy(self._snapshot(), memo), self._engine.parameters.backend)
 
@@ -359,6 +326,7 @@ class Network:
             f"{self.input_shape} -> {self.output_shape}>"
         )
 
+    @enough_memory("a copy of the network")
     def _snapshot(self) -> Snapshot:
         parameters = self._engine.parameters
         with parameters.gate.reading():
@@ -382,10 +350,6 @@ class Network:
         if self._trainer is None:
             raise StateError(f"{call} needs an optimizer and a loss: call compile first")
         return self._trainer
-
-    def _refuse_inside_fit(self, call: str) -> None:
-        if self._fitting:
-            raise StateError(f"{call} cannot be called while this network is in fit")
 
     def _fits_classes(self, names: Any) -> bool:
         channels = self._engine.topology.outputs[0].shape[-1]

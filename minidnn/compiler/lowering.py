@@ -7,12 +7,12 @@ scale0, ... for losses; `random` and `rates` are described in ops.py.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from minidnn import ops
-from minidnn.buffers import Buffer, Space
+from minidnn.buffers import Array, Buffer, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
 from minidnn.parameters import MOMENTS, Parameters
@@ -22,6 +22,17 @@ from minidnn.topology import Topology
 
 class Scorer(Protocol):
     def _emit(self, tape: Tape, op: ops.Loss) -> None: ...
+
+
+class Exchange(Protocol):
+    def exchange(
+        self, gradients: Array, scores: Sequence[Array], shifts: Array, measured: Array
+    ) -> tuple[Array, Array, Array]:
+        """Combine the ranks' parts of a batch, from which each has its own gradients and scores.
+
+        `shifts` is how this part would move the running statistics, where `measured`. Returns
+        the sum of the gradients, two sums for each output's scores, and the mean shifts.
+        """
 
 
 class Head(NamedTuple):
@@ -78,7 +89,13 @@ class Lowering:
             self.tape.output(f"scores{index}", scores)
         return self.tape.finish()
 
-    def train(self, heads: Sequence[Head], rule: ops.Rule, clip_norm: float | None) -> ops.Program:
+    def train(
+        self,
+        heads: Sequence[Head],
+        rule: ops.Rule,
+        clip_norm: float | None,
+        ranks: Exchange | None = None,
+    ) -> ops.Program:
         tape, arenas = self.tape, self.parameters.arenas
         forward = list(tape.ops)
         scores = self._score(heads)
@@ -86,6 +103,8 @@ class Lowering:
         trained = _merged(self.parameters.trainable(self.topology.layers))
         for frozen in _gaps(trained, arenas["gradients"]):
             tape.emit(ops.Fill(frozen))  # The guard reads the whole arena.
+        if ranks is not None:
+            scores = self._exchange(ranks, scores)
 
         factor = None if clip_norm is None else Buffer.new(Space.TEMPORARY, (1,), tape.dtype)
         tape.emit(ops.Guard(arenas["gradients"], scores, self.health, factor, clip_norm or 0.0))
@@ -142,6 +161,28 @@ class Lowering:
             gradient = self.gradients.of(weights)
             assert gradient is not None  # Every layer reaches an output.
             self.tape.deliver(gradient, self.parameters.beside("gradients", weights))
+
+    def _exchange(self, ranks: Exchange, scores: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+        """Make the gradients, the blends and the returned scores those of all ranks together."""
+        tape, arenas = self.tape, self.parameters.arenas
+        gradients, statistics, blends = arenas["gradients"], arenas["statistics"], tape.blends
+        heads = len(scores)
+
+        def exchange(memo: Any, own: Array, old: Array, *rest: Array) -> list[Array]:
+            new, measured = old.astype(np.float64), np.zeros(old.size, bool)
+            for (running, _, keep, take), value in zip(blends, rest[heads:], strict=True):
+                running.view(new)[...] = keep * running.view(new) + take * value
+                running.view(measured)[...] = True
+            summed, totals, shifts = ranks.exchange(own, rest[:heads], new - old, measured)
+            return [summed, shifts, *totals.reshape(heads, 1, 2)]
+
+        sums = tuple(Buffer.new(Space.TEMPORARY, (1, 2), tape.dtype) for _ in scores)
+        shift = tape.like(statistics)
+        inputs = (gradients, statistics, *scores, *(value for _, value, _, _ in blends))
+        tape.emit(ops.Host(exchange, inputs, (gradients, shift, *sums)))
+        # A rank that measured nothing still follows the others.
+        tape.blends = [(statistics, shift, 1.0, 1.0)] if statistics.size else []
+        return sums
 
     def _blend_statistics(self) -> None:
         for running, value, keep, take in self.tape.blends:

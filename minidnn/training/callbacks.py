@@ -22,6 +22,7 @@ class Callback:
     """
 
     network: Any
+    _writes_files = False  # Of several ranks, only the first runs such a callback.
 
     def on_train_begin(self, logs: Logs) -> None:
         """`logs` has the names that epochs will log, each with NaN."""
@@ -96,6 +97,8 @@ class EarlyStopping(_Monitor):
 class ModelCheckpoint(_Monitor):
     """Saves after each epoch, or only after the best so far. "{epoch}" in `path` counts from 1."""
 
+    _writes_files = True
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -108,12 +111,18 @@ class ModelCheckpoint(_Monitor):
         self.save_best_only = arguments.flag("ModelCheckpoint", "save_best_only", save_best_only)
 
     def on_train_begin(self, logs: Logs) -> None:
+        from minidnn.serialization import check_writable
+
         if self.save_best_only:
             self._check_monitor(logs)
+        check_writable(self._path_after(self.network.epoch))
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not self.save_best_only or self._improved(logs):
-            self.network.save(self.path.replace("{epoch}", str(epoch + 1)))
+            self.network.save(self._path_after(epoch))
+
+    def _path_after(self, epoch: int) -> str:
+        return self.path.replace("{epoch}", str(epoch + 1))
 
 
 class CSVLogger(Callback):
@@ -121,6 +130,8 @@ class CSVLogger(Callback):
 
     A network's first epoch starts the file afresh; later calls of `fit` continue it.
     """
+
+    _writes_files = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)

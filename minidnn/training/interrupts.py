@@ -1,19 +1,23 @@
-"""Holding Ctrl-C and SIGTERM back for the length of one step, so that none is half done."""
+"""Holding Ctrl-C and SIGTERM back during an update, so that none is half done."""
 
 from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 
 class Shield:
-    """Inside `with shield:`, the signals that `installed` took over wait until the block ends."""
+    """Inside `with shield:`, the signals that `installed` took over wait until the block ends.
 
-    def __init__(self) -> None:
+    They pass at once while `harmless()` is true, so that a slow step does not delay Ctrl-C.
+    """
+
+    def __init__(self, harmless: Callable[[], bool]) -> None:
+        self._harmless = harmless
         self._raised = False
         self._waiting: list[tuple[int, FrameType | None]] = []
         self._handlers: dict[int, Any] = {}
@@ -24,13 +28,16 @@ class Shield:
             # Only the main thread gets signals, and only Python handlers can be postponed.
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
-                    if callable(signal.getsignal(number)):
-                        self._handlers[number] = signal.getsignal(number)
+                    handler = signal.getsignal(number)
+                    if callable(handler):
+                        self._handlers[number] = handler
                         signal.signal(number, self._receive)
             yield self
         finally:
-            for taken, handler in self._handlers.items():
-                signal.signal(taken, handler)
+            for taken, original in self._handlers.items():
+                found = signal.signal(taken, original)
+                if found != self._receive:  # A callback or a handler has installed another.
+                    signal.signal(taken, found)
 
     def __enter__(self) -> None:
         self._raised = True
@@ -41,7 +48,7 @@ class Shield:
             self._receive(*self._waiting.pop(0))
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if self._raised:
+        if self._raised and not self._harmless():
             self._waiting.append((number, frame))
         else:
             self._handlers[number](number, frame)

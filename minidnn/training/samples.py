@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,22 +14,36 @@ from minidnn.buffers import Array
 from minidnn.compiler.lowering import Head
 from minidnn.engine import Cursor, Engine
 from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.training.distributed import ALONE, Team
 from minidnn.training.losses import Loss
 from minidnn.training.targets import LengthError, TargetBatch, Targets
 
 # Keep the generators of one seed apart.
 INITIAL_WEIGHTS, SHUFFLING, VALIDATION_SPLIT = range(3)
+FINGERPRINT_SAMPLES = 16
 
 
 class Batch(NamedTuple):
-    size: int
+    size: int  # Of the feeds.
     feeds: dict[str, Any]
     heads: tuple[Head, ...]
-    targets: list[TargetBatch]
+    targets: list[TargetBatch]  # Of the global batch,
+    share: range  # in which these are this rank's samples.
+
+    @property
+    def outline(self) -> tuple[float, ...]:
+        """Numbers that are equal on ranks that have the same global batch."""
+        return tuple([number for part in self.targets for number in (part.mass, part.counted)])
 
 
 def is_dataset(value: Any) -> bool:
     return hasattr(value, "x") and hasattr(value, "y")
+
+
+def _holds_one_array(y: Any, count: int) -> bool:
+    """Whether `y` is [targets], which for a single sample could also be its own targets."""
+    listed = count > 1 and isinstance(y, list | tuple) and len(y) == 1
+    return listed and getattr(y[0], "shape", ())[:1] == (count,)
 
 
 class Samples:
@@ -51,6 +66,8 @@ class Samples:
 
         shapes = engine.output_shapes
         self.targets = []
+        if len(shapes) == 1 and _holds_one_array(y, self.count):
+            y = y[0]
         for index, values in enumerate(as_list("y", y, [len(shape) + 1 for shape in shapes])):
             what = "y" if len(shapes) == 1 else f"y[{index}]"
             targets = Targets(what, values, losses[index], shapes[index], data_format, dtype)
@@ -81,20 +98,49 @@ class Samples:
         order = np.random.default_rng([seed, VALIDATION_SPLIT]).permutation(self.count)
         return self._subset(order[held:]), self._subset(order[:held])
 
-    def batches(self, size: int, order: Array | None = None, skip: int = 0) -> Iterator[Batch]:
+    def batches(
+        self, size: int, order: Array | None = None, skip: int = 0, team: Team = ALONE
+    ) -> Iterator[Batch]:
         if self.chosen is not None:
             order = self.chosen if order is None else self.chosen[order]
-        heads = tuple(targets.head for targets in self.targets)
-        for start in range(skip * size, self.count, size):
-            rows = slice(start, start + size) if order is None else order[start : start + size]
-            feeds = self.engine.input_feeds(self.inputs, rows)
-            targets = [targets.batch(rows) for targets in self.targets]
-            for index, part in enumerate(targets):
-                feeds[f"target{index}"], feeds[f"weights{index}"] = part.values, part.weights
-            yield Batch(min(size, self.count - start), feeds, heads, targets)
+        heads = tuple([targets.head for targets in self.targets])
 
-    def whole(self) -> Batch:
-        return next(self.batches(self.count))
+        def rows(start: int, stop: int) -> slice | Array:
+            return slice(start, stop) if order is None else order[start:stop]
+
+        for start in range(skip * size, self.count, size):
+            count = min(size, self.count - start)
+            share = team.share(count)
+            # A program needs a sample, so a rank without any runs one that does not count.
+            first, last = (share.start, share.stop) if share else (0, 1)
+            feeds = self.engine.input_feeds(self.inputs, rows(start + first, start + last))
+            targets = [targets.batch(rows(start, start + count)) for targets in self.targets]
+            for index, part in enumerate(targets):
+                feeds[f"target{index}"] = part.values[first:last]
+                if part.weights is not None:
+                    feeds[f"weights{index}"] = part.weights[first:last]
+            yield Batch(last - first, feeds, heads, targets, share)
+
+    def whole(self, team: Team = ALONE) -> Batch:
+        return next(self.batches(self.count, team=team))
+
+    def share(self, team: Team) -> Samples:
+        """This rank's part, which may be empty."""
+        if team.size == 1:
+            return self
+        share = team.share(self.count)
+        rows = np.arange(share.start, share.stop)
+        return self._subset(rows if self.chosen is None else self.chosen[rows])
+
+    def fingerprint(self) -> str:
+        """The count, and a checksum of a few samples and their targets."""
+        checksum, step = 0, -(-self.count // FINGERPRINT_SAMPLES)
+        for array in (*self.inputs, *(targets.array for targets in self.targets)):
+            if self.engine.parameters.backend.adopt(array) is None:
+                for row in range(0, self.count, step):
+                    values = np.ascontiguousarray(array[row : row + 1], np.float32)
+                    checksum = zlib.crc32(values.data, checksum)
+        return f"{self.count} with checksum {checksum:08x}"
 
     def _subset(self, rows: Array) -> Samples:
         subset = copy.copy(self)
@@ -103,21 +149,20 @@ class Samples:
 
 
 class ShuffledEpochs:
-    """Epochs over arrays. An unfinished epoch of the same layout is continued."""
+    """Epochs over arrays. The order is a function of the seed and the epoch alone."""
 
     def __init__(self, samples: Samples, batch_size: int, shuffle: bool) -> None:
         self.samples, self.batch_size, self.shuffle = samples, batch_size, shuffle
         self.length: int | None = -(-samples.count // batch_size)
-        samples.inputs = [samples.engine.parameters.backend.stage(x) for x in samples.inputs]
+        # An unfinished epoch with the same layout is continued.
+        self.layout = [samples.count, batch_size, int(shuffle)]
+        self._staged = copy.copy(samples)
+        self._staged.inputs = [samples.engine.parameters.backend.stage(x) for x in samples.inputs]
 
-    def epoch(self, cursor: Cursor) -> Iterator[Batch]:
-        layout = [self.samples.count, self.batch_size, int(self.shuffle)]
-        if cursor.layout != layout:
-            cursor.restart_epoch()
-            cursor.layout = layout
+    def epoch(self, cursor: Cursor, skip: int, team: Team) -> Iterator[Batch]:
         rng = np.random.default_rng([cursor.seed, SHUFFLING, cursor.epoch])
         order = rng.permutation(self.samples.count) if self.shuffle else None
-        return self.samples.batches(self.batch_size, order, skip=cursor.batch)
+        return self._staged.batches(self.batch_size, order, skip, team)
 
 
 class Stream:
@@ -132,6 +177,7 @@ class Stream:
             raise ArgumentError("class_weight for a stream of batches must be a mapping")
         self.engine, self.losses, self.source = engine, losses, source
         self.class_weight = class_weight
+        self.layout: list[int] = []  # A stream may not repeat itself, so no epoch is continued.
         try:
             self.length: int | None = len(source)  # type: ignore[arg-type]
         except TypeError:
@@ -144,9 +190,8 @@ class Stream:
                 "Pass a list, or an object whose __iter__ starts again"
             )
 
-    def epoch(self, cursor: Cursor) -> Iterator[Batch]:
-        cursor.restart_epoch()  # A stream may not repeat itself, so nothing is skipped.
-        return (samples.whole() for samples in self)
+    def epoch(self, cursor: Cursor, skip: int, team: Team) -> Iterator[Batch]:
+        return (samples.whole(team) for samples in self)
 
     def __iter__(self) -> Iterator[Samples]:
         index = -1

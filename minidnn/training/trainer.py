@@ -9,12 +9,16 @@ import numpy as np
 
 from minidnn import arguments, ops
 from minidnn.buffers import Array
+from minidnn.compiler.lowering import Exchange
 from minidnn.engine import Engine
 from minidnn.errors import ArgumentError, DivergenceError, ShapeError
 from minidnn.layers import Sigmoid, Softmax
 from minidnn.layers.base import Tensor
 from minidnn.layers.random import _Augmentation
 from minidnn.layers.reshaping import _View
+from minidnn.topology import Topology
+from minidnn.training.distributed import ALONE, Team
+from minidnn.training.interrupts import Shield
 from minidnn.training.losses import Loss, as_loss
 from minidnn.training.optimizers import as_optimizer
 from minidnn.training.samples import Batch, Samples, Stream, is_dataset
@@ -22,6 +26,7 @@ from minidnn.training.samples import Batch, Samples, Stream, is_dataset
 Logs = dict[str, float]
 # Logs come from four sums per output: weighted loss, metric, weights, and counted rows.
 SUMS = 4
+LOSS, METRIC, MASS, COUNTED = range(SUMS)
 
 
 class Trainer:
@@ -39,12 +44,11 @@ class Trainer:
         names = [tensor._layer.name if tensor._layer else None for tensor in outputs]
         unique = all(names) and len(set(names)) == len(names)
         self._prefixes = [f"{name if unique else f'output{at}'}_" for at, name in enumerate(names)]
-        self._unsettled: list[Batch] = []
-        self._zeros = {
-            name: np.zeros(arena.size, arena.dtype)
-            for name, arena in engine.parameters.arenas.items()
-            if name in ("health", "totals")
-        }
+        self._objection = _objection_to_augmentation(engine.topology)
+        self._sums: list[float] = []
+        self._steps = 0  # Since `start_sums`.
+        self._running = False
+        self.unsettled = False
 
     def samples(self, x: Any, y: Any, sample_weight: Any = None) -> Samples:
         return Samples(self.engine, self.losses, x, y, sample_weight)
@@ -57,51 +61,73 @@ class Trainer:
         return Stream(self.engine, self.losses, x)
 
     def check_augmentation(self) -> None:
-        moved: dict[Tensor, Any] = {}
-        for node in self.engine.topology.nodes:
-            earlier = next((moved[read] for read in node._inputs if read in moved), None)
-            if earlier or isinstance(node._layer, _Augmentation):
-                moved[node] = earlier or node._layer
-        for output in self.engine.topology.outputs:
-            if output in moved and np.prod(output.shape[:-1]) > 1:
-                raise ShapeError(
-                    f"{moved[output]._label} would move the images but not their per-pixel "
-                    f"targets, of shape {output.shape}: augment both in a stream of batches"
-                )
+        if self._objection:
+            raise ShapeError(self._objection)
 
     def feeds(self, batch: Batch) -> dict[str, Any]:
         cursor, dtype = self.engine.cursor, self.engine.parameters.dtype
         feeds = batch.feeds
-        feeds["random"] = cursor.random()
+        feeds["random"] = cursor.random(batch.share.start)
         feeds["rates"] = np.array(self.optimizer._rates(cursor.step), dtype)
         for index, targets in enumerate(batch.targets):
             scale = self.loss_weights[index] / targets.mass if targets.mass else 0.0
             feeds[f"scale{index}"] = np.array([scale], dtype)
         return feeds
 
-    def program(self, batch: Batch) -> ops.Program:
+    def program(self, batch: Batch, ranks: Exchange | None = None) -> ops.Program:
         lowering = self.engine.lowering(batch.size, training=True)
-        return lowering.train(batch.heads, self.optimizer._rule(), self.optimizer.clip_norm)
+        return lowering.train(batch.heads, self.optimizer._rule(), self.optimizer.clip_norm, ranks)
 
-    def step(self, batch: Batch) -> None:
+    def train_step(self, x: Any, y: Any, sample_weight: Any) -> float:
+        """One whole update, whose loss it returns. The caller holds the gate."""
+        self.check_augmentation()
+        batch = self.samples(x, y, sample_weight).whole()
+        self.start_sums([])
+        with Shield(self.can_abandon_step).installed() as shield, shield:
+            self.step(batch)
+            return self.logs(self.settle())["loss"]
+
+    def start_sums(self, sums: list[float]) -> None:
+        """Have the next steps add to `sums`, or if that is empty to zeros."""
+        self._sums, self._steps = list(sums) or [0.0] * SUMS * len(self.losses), 0
+        totals = [total for at, total in enumerate(self._sums) if at % SUMS in (LOSS, METRIC)]
+        backend, arenas = self.engine.parameters.backend, self.engine.parameters.state.arenas
+        backend.write(arenas["totals"], 0, np.array(totals, np.float64))
+        backend.write(arenas["health"], 0, np.zeros(3, np.int32))
+
+    def step(self, batch: Batch, ranks: Exchange | None = None) -> None:
         """Start one update. The caller holds the gate, and calls `settle` sooner or later."""
         engine, optimizer = self.engine, self.optimizer
-        key = batch.size, batch.heads, optimizer._rule(), optimizer.clip_norm
-        engine.run((key, engine.trainable_flags()), lambda: self.program(batch), self.feeds(batch))
+        settings = optimizer._rule(), optimizer.clip_norm, engine.trainable_flags()
+        key, feeds = (batch.size, batch.heads, settings, ranks), self.feeds(batch)
+        try:
+            self._running = True
+            engine.run(key, lambda: self.program(batch, ranks), feeds)
+        finally:
+            self._running = False
         engine.parameters.state.version += 1
         engine.cursor.step += 1
         engine.cursor.draws += 1
-        self._unsettled.append(batch._replace(feeds={}))
+        self._steps += 1
+        self.unsettled = True
+        _add_masses(self._sums, batch)
 
-    def settle(self) -> Array:
-        """Wait for the steps taken since the last call, and return their sums."""
-        batches, self._unsettled = self._unsettled, []
-        health, totals = self._drain("health").tolist(), self._drain("totals")
+    def can_abandon_step(self) -> bool:
+        """Whether a step is under way that has not reached its guard, and so changed nothing."""
+        if not self._running or self.engine.parameters.backend.asynchronous:
+            return False
+        stopped, overflowed, completed = self._read("health")
+        return not (stopped or overflowed) and bool(completed == self._steps)
+
+    def settle(self) -> list[float]:
+        """Wait for the steps since `start_sums`, and return the sums."""
+        self.unsettled = False
+        health = self._read("health")
         if health[ops.STOPPED] or health[ops.OVERFLOWED]:
-            cursor, lost = self.engine.cursor, len(batches) - health[ops.COMPLETED_STEPS]
+            cursor, lost = self.engine.cursor, self._steps - health[ops.COMPLETED_STEPS]
             cursor.step -= lost
             cursor.draws -= lost
-            cursor.restart_epoch()
+            self.start_sums([])
             step = cursor.step + (0 if health[ops.OVERFLOWED] else 1)
             cause = "the update" if health[ops.OVERFLOWED] else "the loss or a gradient"
             raise DivergenceError(
@@ -109,15 +135,18 @@ class Trainer:
                 "still finite; lower the learning rate, scale the inputs, or set clip_norm",
                 step,
             )
-        return _sums(totals.tolist(), batches)
+        sums, totals = self._sums.copy(), self._read("totals")
+        sums[LOSS::SUMS], sums[METRIC::SUMS] = totals[0::2], totals[1::2]
+        return sums
 
-    def evaluate(self, source: Iterable[Samples]) -> Logs:
+    def evaluate(self, source: Iterable[Samples], team: Team = ALONE) -> Logs:
         engine, sums = self.engine, np.zeros(SUMS * len(self.losses))
         for samples in source:
             with engine.parameters.gate.reading():
-                for batch in samples.batches(engine.chunk):
-                    sums += _sums(self._score(batch), [batch])
-        return self.logs(sums)
+                for batch in samples.share(team).batches(engine.chunk):
+                    sums.reshape(-1, SUMS)[:, [LOSS, METRIC]] += self._score(batch)
+                    _add_masses(sums, batch)
+        return self.logs(team.total(sums))
 
     def logs(self, sums: Sequence[float] | Array) -> Logs:
         logs = {"loss": 0.0}
@@ -134,29 +163,39 @@ class Trainer:
     def log_names(self) -> list[str]:
         return list(self.logs([0.0] * SUMS * len(self.losses)))
 
-    def _score(self, batch: Batch) -> list[float]:
+    def _score(self, batch: Batch) -> list[Array]:
         results = self.engine.run(
             ("evaluate", batch.size, batch.heads),
             lambda: self.engine.lowering(batch.size).evaluate(batch.heads),
             batch.feeds,
         )
         scores = (results[f"scores{index}"].reshape(-1, 2) for index in range(len(self.losses)))
-        return [total for part in scores for total in part.sum(axis=0, dtype=np.float64).tolist()]
+        return [part.sum(axis=0, dtype=np.float64) for part in scores]
 
-    def _drain(self, name: str) -> Array:
-        backend, arena = self.engine.parameters.backend, self.engine.parameters.state.arenas[name]
-        values = backend.read(arena)
-        backend.write(arena, 0, self._zeros[name])
-        return values
+    def _read(self, arena: str) -> Any:
+        parameters = self.engine.parameters
+        return parameters.backend.read(parameters.state.arenas[arena]).tolist()
 
 
-def _sums(totals: list[float], batches: Sequence[Batch]) -> Array:
-    sums = []
-    for index in range(len(totals) // 2):
-        mass = sum([batch.targets[index].mass for batch in batches])
-        counted = sum([batch.targets[index].counted for batch in batches])
-        sums += [totals[2 * index], totals[2 * index + 1], mass, counted]
-    return np.array(sums)
+def _add_masses(sums: list[float] | Array, batch: Batch) -> None:
+    for index, targets in enumerate(batch.targets):
+        sums[SUMS * index + MASS] += targets.mass
+        sums[SUMS * index + COUNTED] += targets.counted
+
+
+def _objection_to_augmentation(topology: Topology) -> str | None:
+    moved: dict[Tensor, Any] = {}
+    for node in topology.nodes:
+        earlier = next((moved[read] for read in node._inputs if read in moved), None)
+        if earlier or isinstance(node._layer, _Augmentation):
+            moved[node] = earlier or node._layer
+    for output in topology.outputs:
+        if output in moved and np.prod(output.shape[:-1]) > 1:
+            return (
+                f"{moved[output]._label} would move the images but not their per-pixel "
+                f"targets, of shape {output.shape}: augment both in a stream of batches"
+            )
+    return None
 
 
 def _per_output(name: str, value: Any, outputs: int) -> list[Any]:

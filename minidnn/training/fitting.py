@@ -1,0 +1,122 @@
+"""`fit`: everything that can be checked is checked, and then the loop runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from minidnn import arguments
+from minidnn.errors import ArgumentError
+from minidnn.training.distributed import team_for
+from minidnn.training.loop import History, Loop
+from minidnn.training.samples import Samples, ShuffledEpochs, Stream, is_dataset
+from minidnn.training.trainer import Trainer
+
+
+def fit(
+    network: Any,
+    x: Any,
+    y: Any,
+    *,
+    epochs: int,
+    callbacks: Any,
+    verbose: Any,
+    validation_data: Any,
+    comm: Any,
+    **data_options: Any,
+) -> History:
+    engine = network._engine
+    team = team_for(comm, engine)
+    with engine.parameters.gate.fitting():
+        network.stop_training = False
+        seed = team.first(engine.cursor.seed)
+        with team.agreeing() as facts:
+            trainer = network._compiled("fit")
+            epochs = arguments.integer("fit", "epochs", epochs, least=0)
+            trainer.check_augmentation()
+            validation = _validation_source(trainer, validation_data)
+            data, validation = _training_source(trainer, x, y, validation, seed, **data_options)
+            for name, source in (("fit", data), ("validation_data", validation)):
+                if isinstance(source, Stream):
+                    source.check_repeatable(name, epochs)
+            loop = Loop(network, trainer, team, data, validation, callbacks, verbose)
+            if team.size > 1:
+                facts.update(_facts(trainer, data, validation), epochs=epochs)
+        team.follow_first(engine)
+
+        old_names, old_draws = network.class_names, engine.cursor.draws
+        names = getattr(x, "class_names", None)
+        try:
+            if epochs and names is not None and network._fits_classes(names):
+                network.class_names = names
+            return loop.run(epochs)
+        except BaseException:
+            if engine.cursor.draws == old_draws:
+                network.class_names = old_names
+            raise
+
+
+def _training_source(
+    trainer: Trainer,
+    x: Any,
+    y: Any,
+    validation: Iterable[Samples] | None,
+    seed: int,
+    *,
+    batch_size: int,
+    shuffle: bool,
+    validation_split: float,
+    sample_weight: Any,
+    class_weight: Any,
+) -> tuple[ShuffledEpochs | Stream, Iterable[Samples] | None]:
+    batch_size = arguments.integer("fit", "batch_size", batch_size)
+    shuffle = arguments.flag("fit", "shuffle", shuffle)
+    fraction = arguments.number("fit", "validation_split", validation_split, least=0, below=1)
+    if fraction and validation is not None:
+        raise ArgumentError("fit: give validation_data or validation_split, not both")
+    if y is None and not is_dataset(x):
+        stream = Stream(trainer.engine, trainer.losses, x, class_weight)
+        if fraction or sample_weight is not None:
+            raise ArgumentError("fit: validation_split and sample_weight need arrays, not a stream")
+        return stream, validation
+    samples = trainer.samples(x, y, sample_weight)
+    if fraction:
+        samples, held_out = samples.split(fraction, seed)
+        validation = [held_out]
+    samples.weigh_classes(class_weight)
+    return ShuffledEpochs(samples, batch_size, shuffle), validation
+
+
+def _validation_source(trainer: Trainer, data: Any) -> Iterable[Samples] | None:
+    if data is None:
+        return None
+    # A list of (x, y) tuples is a stream; any other pair or triple is the data itself.
+    listed = isinstance(data, list) and all(isinstance(item, tuple) for item in data)
+    if isinstance(data, tuple | list) and not (listed and data):
+        if len(data) not in (2, 3):
+            raise ArgumentError(f"fit: validation_data must be (x, y), got {len(data)} items")
+        return trainer.source(*data)
+    return trainer.source(data, None)
+
+
+def _facts(
+    trainer: Trainer, data: ShuffledEpochs | Stream, validation: Iterable[Samples] | None
+) -> dict[str, Any]:
+    """What all ranks must have in common."""
+    engine, optimizer = trainer.engine, trainer.optimizer
+
+    def identify(source: Any) -> Any:
+        return source[0].fingerprint() if isinstance(source, list) else source and "a stream"
+
+    return {
+        "the layers": [(type(node._layer).__name__, node.shape) for node in engine.topology.nodes],
+        "the arena sizes": [arena.size for arena in engine.parameters.arenas.values()],
+        "the dtype": engine.parameters.dtype.name,
+        "the trainable layers": engine.trainable_flags(),
+        "the optimizer": (optimizer._rule(), optimizer.clip_norm),
+        "the losses": ([type(loss).__name__ for loss in trainer.losses], trainer.loss_weights),
+        "[samples, batch size, shuffle]": data.layout,
+        "the number of batches": data.length,
+        "the samples": identify([data.samples] if isinstance(data, ShuffledEpochs) else data),
+        "the validation data": identify(validation),
+    }
