@@ -1,6 +1,6 @@
 """minidnn: small CNNs, trained fast on an ordinary CPU. Start with `Sequential`."""
 
-from minidnn import data, layers
+from minidnn import data, functional, layers
 from minidnn.backends.registry import available_backends, register_backend
 from minidnn.errors import (
     BackendError,
@@ -65,6 +65,7 @@ __all__ = [
     "StepDecay",
     "available_backends",
     "data",
+    "functional",
     "get_num_threads",
     "load",
     "register_backend",

@@ -97,6 +97,19 @@ class Sliding(NamedTuple):
         count = -(-room // self.stride) + 1
         return count - 1 if (count - 1) * self.stride >= self.length + self.before else count
 
+    @property
+    def has_empty_window(self) -> bool:
+        """Whether some window sees only padding. It allocates nothing, whatever the sizes."""
+        last_origin = (self.outputs - 1) * self.stride - self.before
+        if self.before >= self.extent or last_origin >= self.length:
+            return True
+        # A window that starts in the padding steps over the input if origin % dilation >= length,
+        # which is when adding `gap` to its origin raises the quotient.
+        count = min(self.outputs, -(-self.before // self.stride))
+        gap = max(self.dilation - self.length, 0)
+        plain = _sum_of_quotients(count, self.stride, -self.before, self.dilation)
+        return _sum_of_quotients(count, self.stride, gap - self.before, self.dilation) > plain
+
     def padded_to_same(self) -> Sliding:
         covered = (-(-self.length // self.stride) - 1) * self.stride + self.extent
         total = max(covered - self.length, 0)
@@ -213,13 +226,26 @@ class Connections(NamedTuple):
 
 
 def checked_position(position: Any, shape: Shape) -> Position:
-    cells = tuple(position) if isinstance(position, tuple | list | np.ndarray) else (position,)
-    whole = all(isinstance(cell, int | np.integer) for cell in cells)
+    given = position.tolist() if isinstance(position, np.ndarray) else position
+    cells = tuple(given) if isinstance(given, tuple | list) else (given,)
+    whole = all(type(cell) is int or isinstance(cell, np.integer) for cell in cells)
     if not whole or len(cells) != len(shape):
-        raise ShapeError(f"position must be {len(shape)} integers, got {position!r}")
+        raise ShapeError(
+            f"position must be one integer for each axis of the spatial shape {shape}, "
+            f"got {position!r}"
+        )
     if not all(0 <= cell < length for cell, length in zip(cells, shape, strict=True)):
         raise ShapeError(f"position {position!r} is outside the spatial shape {shape}")
     return tuple(map(int, cells))
+
+
+def _sum_of_quotients(count: int, step: int, start: int, divisor: int) -> int:
+    """sum((start + i * step) // divisor for i in range(count)), by Euclid's algorithm."""
+    if count == 0:
+        return 0
+    whole = step // divisor * (count * (count - 1) // 2) + start // divisor * count
+    rows, rest = divmod(step % divisor * count + start % divisor, divisor)
+    return whole + _sum_of_quotients(rows, divisor, rest, step % divisor)
 
 
 def _product(lists: list[Lists], position: Any) -> list[Position]:

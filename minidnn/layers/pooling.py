@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,14 +17,24 @@ from minidnn.tables import Connections, Position
 from minidnn.tape import Tape, volume
 
 
+class _Extent(NamedTuple):
+    """The size of one axis's table."""
+
+    outputs: int
+    cells: int  # In all its windows together, at most.
+
+
 class _Pool(Spatial):
     _reducer: ClassVar[ops.Reducer]
+
+    def _extents(self, shape: Shape) -> list[_Extent]:
+        """Checks the input by arithmetic alone: tables are built when they are first used."""
+        raise NotImplementedError
 
     def _axes(self, shape: Shape) -> list[tables.Axis]:
         raise NotImplementedError
 
     def _connect(self, *shapes: Shape) -> Connections:
-        self._check_rank(shapes[0], self._rank)
         return Connections(tuple(self._axes(shapes[0])))
 
     def _connections(self, shape: Shape) -> Connections:
@@ -32,7 +43,12 @@ class _Pool(Spatial):
         return connections
 
     def _output_shape(self, *shapes: Shape) -> Shape:
-        return (*self._connections(shapes[0]).output_shape, shapes[0][-1])
+        self._check_rank(shapes[0], self._rank)
+        return (*(extent.outputs for extent in self._extents(shapes[0])), shapes[0][-1])
+
+    def _table_cells(self, *shapes: Shape) -> int:
+        """A bound on the lengths, outputs and cells of the tables, for refusing huge ones."""
+        return sum(shapes[0][:-1]) + sum(map(sum, self._extents(shapes[0])))
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
         return tape.emit(self._pool(tape, inputs[0])).y
@@ -52,11 +68,19 @@ class _SlidingPool(_Pool, Windowed):
     def _set_pool(self, kernel_size: Any, stride: Any, *others: Any) -> None:
         self._set_window(kernel_size, kernel_size if stride is None else stride, *others)
 
+    def _extents(self, shape: Shape) -> list[_Extent]:
+        axes = self._slidings(shape)
+        if any(axis.has_empty_window for axis in axes):
+            raise ShapeError(
+                f"{self._describe_window(shape)} has a place where it sees only padding, "
+                "and no real cell"
+            )
+        return [
+            _Extent(axis.outputs, axis.outputs * min(axis.kernel, axis.length)) for axis in axes
+        ]
+
     def _axes(self, shape: Shape) -> list[tables.Axis]:
-        axes = [axis.table(self.count_include_pad) for axis in self._slidings(shape)]
-        if not all(axis.out2in.counts.all() for axis in axes):
-            raise ShapeError(f"{self._describe_window(shape)} can see only padding")
-        return axes
+        return [axis.table(self.count_include_pad) for axis in self._slidings(shape)]
 
 
 class _MaxPool(_SlidingPool):
@@ -75,6 +99,16 @@ class _MaxPool(_SlidingPool):
     ) -> None:
         super().__init__(**options)
         self._set_pool(kernel_size, stride, padding, dilation, ceil_mode)
+
+    def _covered(self, outputs: Shape) -> Shape:
+        """The spatial shape that this many windows cover exactly."""
+        if isinstance(self.padding, str):
+            return tuple(map(operator.mul, outputs, self.stride))
+        axes = zip(outputs, self.kernel_size, self.stride, self.dilation, self.padding, strict=True)
+        return tuple(
+            (count - 1) * stride + dilation * (kernel - 1) + 1 - sum(padding)
+            for count, kernel, stride, dilation, padding in axes
+        )
 
 
 class _AvgPool(_SlidingPool):
@@ -139,13 +173,19 @@ class _AdaptivePool(_Pool):
         super().__init__(**options)
         self.output_size = self._sizes("output_size", output_size)
 
+    def _extents(self, shape: Shape) -> list[_Extent]:
+        axes = zip(shape[:-1], self.output_size, strict=True)
+        return [_Extent(count, length + count) for length, count in axes]
+
     def _axes(self, shape: Shape) -> list[tables.Axis]:
-        arguments.check_size(self._label, "the output", (*self.output_size, shape[-1]))
         return list(map(tables.adaptive, shape[:-1], self.output_size))
 
 
 class _GlobalPool(_Pool):
     """One value per channel, with no spatial axes. Its one output position is (0, ...)."""
+
+    def _extents(self, shape: Shape) -> list[_Extent]:
+        return [_Extent(1, length) for length in shape[:-1]]
 
     def _axes(self, shape: Shape) -> list[tables.Axis]:
         return [tables.adaptive(length, 1) for length in shape[:-1]]
@@ -177,11 +217,16 @@ class _FractionalMaxPool(_Pool):
             random_u = arguments.number(self._label, "random_u", random_u, above=0, below=1)
         self.random_u = random_u
 
+    @property
+    def _is_random(self) -> bool:
+        return self.random_u is None
+
     def _geometry(self, shape: Shape) -> list[tuple[int, int, int]]:
         kernel = self.kernel_size or (0,) * self._rank
         return list(zip(shape[:-1], self.output_size, kernel, strict=True))
 
-    def _axes(self, shape: Shape) -> list[tables.Axis]:
+    def _extents(self, shape: Shape) -> list[_Extent]:
+        extents = []
         for length, count, size in self._geometry(shape):
             if count - 1 + max(size, 1) > length:
                 raise ShapeError(
@@ -190,10 +235,14 @@ class _FractionalMaxPool(_Pool):
                     f"{count - 1 + max(size, 1)}, more than the length {length}"
                 )
             arguments.check_size(self._label, "a connection table", (count, size))
+            extents.append(_Extent(count, count * size or length + count))
+        return extents
+
+    def _axes(self, shape: Shape) -> list[tables.Axis]:
         return [tables.fractional(*axis, self.random_u or 0.5) for axis in self._geometry(shape)]
 
     def _packed(self, tape: Tape, shape: Shape) -> Buffer:
-        if self.random_u is not None or not tape.training:
+        if not (self._is_random and tape.training):
             return super()._packed(tape, shape)
         axes = [(1, 1, 1)] * (tables.AXES - self._rank) + self._geometry(shape)
         sizes: list[Shape] = list(zip(*axes, strict=True))

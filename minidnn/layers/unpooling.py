@@ -41,6 +41,9 @@ class _MaxUnpool(Spatial):
             )
         return unpooled
 
+    def _table_cells(self, *shapes: Shape) -> int:
+        return 0  # It reads its pool's tables.
+
     def _connect(self, *shapes: Shape) -> Connections:
         return self.pool._connections(shapes[1]).reversed()
 
@@ -62,6 +65,12 @@ class _Spread(Spatial):
         for count, _, size in axes:
             arguments.check_size(self._label, "a connection table", (count, size))
         return (*((count - 1) * stride + size for count, stride, size in axes), shapes[0][-1])
+
+    def _table_cells(self, *shapes: Shape) -> int:
+        axes = zip(shapes[0][:-1], self.kernel_size, strict=True)
+        return sum(self._output_shape(*shapes)[:-1]) + sum(
+            count * (1 + size) for count, size in axes
+        )
 
     def _pooling(self, shape: Shape) -> Connections:
         axes = map(Sliding, self._output_shape(shape)[:-1], self.kernel_size, self.stride)

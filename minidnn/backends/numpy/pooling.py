@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,40 +12,42 @@ import numpy as np
 from minidnn.buffers import Array, Shape
 from minidnn.tables import Connections, Lists
 
+# Overlapping windows repeat the input many times over, so they are gathered a block at a time.
+BLOCK_ELEMENTS = 1 << 20
+
 
 def forward(op: Any) -> None:
     tables = Connections.unpack(op.tables)
-    cells, real = _windows([axis.out2in for axis in tables.axes], tables.input_shape)
-    windows = _gathered(op.x, cells)
-    if op.reducer == "max":
-        winner = _winning_tap(windows)
-        y = np.take_along_axis(windows, winner[:, None], axis=1)
-        if op.indices is not None:
-            op.indices[...] = cells[winner, np.arange(cells.shape[1])[:, None]].reshape(op.y.shape)
-    elif op.reducer == "sum":
-        y = _masked(windows, real).sum(axis=1, dtype=np.float64) / _divisors(tables)
-    else:
-        y = _norm(_masked(windows, real).astype(np.float64), op.p, op.signed)
-    op.y[...] = y.reshape(op.y.shape)
+    x, y, divisors = _flat(op.x), _flat(op.y), _divisors(tables)
+    for block, cells, real in _blocks([axis.out2in for axis in tables.axes], op.x.shape):
+        windows = x.take(cells, axis=1)  # (batch, taps, windows, channels)
+        if op.reducer == "max":
+            winner = _winning_tap(windows)
+            y[:, block] = np.take_along_axis(windows, winner[:, None], axis=1)[:, 0]
+            if op.indices is not None:
+                _flat(op.indices)[:, block] = cells[winner, np.arange(cells.shape[1])[:, None]]
+        elif op.reducer == "sum":
+            y[:, block] = _masked(windows, real).sum(axis=1, dtype=np.float64) / divisors[block]
+        else:
+            y[:, block] = _norm(_masked(windows, real).astype(np.float64), op.p, op.signed)
 
 
 def grad(op: Any) -> None:
     tables = Connections.unpack(op.tables)
-    readers, real = _windows([axis.in2out for axis in tables.axes], tables.output_shape)
     dy = _flat(op.dy).astype(np.promote_types(op.dy.dtype, np.float32), copy=False)
-    if op.reducer == "max":
-        own_position = np.arange(readers.shape[1], dtype=np.int32)[:, None]
-        shares = _masked(
-            _gathered(dy, readers), real & (_gathered(op.indices, readers) == own_position)
-        )
-    elif op.reducer == "sum":
-        shares = _masked(_gathered(dy / _divisors(tables).astype(dy.dtype), readers), real)
-    else:
-        x = _flat(op.x)[:, None].astype(np.float64)
-        ratio = (x if op.signed else np.abs(x)) / _gathered(op.y, readers)
-        slope = ratio ** (op.p - 1) * (1 if op.signed else np.sign(x))
-        shares = _masked(_gathered(dy, readers) * slope, real & (x != 0))
-    op.dx[...] = shares.sum(axis=1).reshape(op.dx.shape)
+    if op.reducer == "sum":
+        dy = dy / _divisors(tables).astype(dy.dtype)
+    for block, readers, real in _blocks([axis.in2out for axis in tables.axes], op.dy.shape):
+        shares = dy.take(readers, axis=1)
+        if op.reducer == "max":
+            own_position = np.arange(block.start, block.stop, dtype=np.int32)[:, None]
+            real = real & (_flat(op.indices).take(readers, axis=1) == own_position)
+        elif op.reducer == "power":
+            x = _flat(op.x)[:, None, block].astype(np.float64)
+            ratio = (x if op.signed else np.abs(x)) / _flat(op.y).take(readers, axis=1)
+            shares = shares * ratio ** (op.p - 1) * (1 if op.signed else np.sign(x))
+            real = real & (x != 0)
+        _flat(op.dx)[:, block] = _masked(shares, real).sum(axis=1)
 
 
 def gather(op: Any) -> None:
@@ -62,29 +65,32 @@ def _flat(x: Array) -> Array:
     return x.reshape(len(x), -1, x.shape[-1])
 
 
-def _gathered(x: Array, cells: Array) -> Array:
-    """(batch, taps, windows, channels)."""
-    return np.take(_flat(x), cells, axis=1)
-
-
 def _masked(values: Array, keep: Array) -> Array:
     return values if keep.all() else np.where(keep, values, 0)
 
 
-def _windows(lists: Sequence[Lists], lengths: Shape) -> tuple[Array, Array]:
-    """The product of the axes' lists, as flat cells (taps, windows), and which taps are real.
+def _blocks(lists: Sequence[Lists], source: Shape) -> Iterator[tuple[slice, Array, Array]]:
+    """Runs of windows, each with its flat cells in `source` (taps, windows) and which are real.
 
-    A list shorter than the longest repeats its last cell, which changes no maximum.
+    A window is the product of the axes' lists. A list shorter than the longest repeats its last
+    cell, which changes no maximum.
     """
-    cells, real = np.zeros((1, 1), np.int32), np.ones((1, 1), bool)
-    for axis, length in zip(lists, lengths, strict=True):
-        taps = np.arange(max(axis.counts.max(), 1))[:, None]
-        at = axis.starts[:-1] + np.minimum(taps, axis.counts - 1)
-        along = np.append(axis.cells, 0)[at]
-        shape = (len(cells) * len(taps), -1)
-        cells = (cells[:, None, :, None] * length + along[:, None]).reshape(shape)
-        real = (real[:, None, :, None] & (taps < axis.counts)[:, None]).reshape(shape)
-    return cells, real[..., None]
+    batch, *lengths, channels = source
+    counts = [axis.counts for axis in lists]
+    shape, longest = tuple(map(len, counts)), [max(int(count.max()), 1) for count in counts]
+    total = math.prod(shape)
+    step = max(BLOCK_ELEMENTS // (batch * math.prod(longest) * channels), 1)
+    for start in range(0, total, step):
+        size = min(step, total - start)
+        positions = np.unravel_index(np.arange(start, start + size), shape)
+        cells, real = np.zeros((1, size), np.int32), np.ones((1, size), bool)
+        for axis, at in enumerate(positions):
+            taps, count = np.arange(longest[axis])[:, None], counts[axis][at]
+            entries = lists[axis].starts[at] + np.minimum(taps, count - 1)
+            along = lists[axis].cells.take(entries, mode="clip")
+            cells = (cells[:, None] * lengths[axis] + along).reshape(-1, size)
+            real = (real[:, None] & (taps < count)).reshape(-1, size)
+        yield slice(start, start + size), cells, real[..., None]
 
 
 def _divisors(tables: Connections) -> Array:
