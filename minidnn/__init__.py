@@ -1,6 +1,6 @@
 """minidnn: small CNNs, trained fast on an ordinary CPU. Start with `Sequential`."""
 
-from minidnn import data, functional, layers
+from minidnn import data, functional, layers, plot
 from minidnn.backends.registry import available_backends, register_backend
 from minidnn.errors import (
     BackendError,
@@ -10,6 +10,7 @@ from minidnn.errors import (
     ModelFileError,
     ShapeError,
 )
+from minidnn.gradient_check import gradient_check
 from minidnn.layers import *  # noqa: F403
 from minidnn.layers.base import Input, Layer
 from minidnn.layers.custom import CustomLayer, register_layer
@@ -67,7 +68,9 @@ __all__ = [
     "data",
     "functional",
     "get_num_threads",
+    "gradient_check",
     "load",
+    "plot",
     "register_backend",
     "register_layer",
     "register_loss",

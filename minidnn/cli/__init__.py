@@ -1,0 +1,41 @@
+"""The `minidnn` command."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from minidnn.cli import console
+from minidnn.cli.parser import parse
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    console.tolerate_any_text()
+    try:
+        options = parse(argv)
+    except SystemExit as usage:
+        return int(usage.code or 0)
+    command = importlib.import_module(f"minidnn.cli.{options.command}")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where: console.warn(str(message))  # type: ignore[assignment]
+            status: int = command.run(options)
+            sys.stdout.flush()
+            return status
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python's last flush must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except console.EXPECTED_ERRORS as error:
+        console.fail(error)
+        return 1
+    except KeyboardInterrupt:
+        console.note("minidnn: interrupted")
+        return 128 + signal.SIGINT

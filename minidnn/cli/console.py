@@ -1,0 +1,62 @@
+"""Results go to standard output, and all else to standard error."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from minidnn.errors import MinidnnError
+from minidnn.plot.text import printable
+from minidnn.reports import format_table
+
+# What a user or the machine can cause. Anything else is our fault, and keeps its traceback.
+EXPECTED_ERRORS = (MinidnnError, OSError, MemoryError)
+
+
+def tolerate_any_text() -> None:
+    """A class name that the terminal's encoding lacks is escaped, where print would raise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def show(options: argparse.Namespace, value: Any, lines: Iterable[str]) -> None:
+    """A command's result: `value` with --json, and otherwise `lines`."""
+    if options.json:
+        print(json.dumps(value))
+    else:
+        for line in lines:
+            print(printable(line))
+
+
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    note(f"minidnn: warning: {message}")
+
+
+def fail(error: BaseException) -> None:
+    message = " ".join(line.strip() for line in str(error).splitlines())
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        message = f"{error.filename}: {error.strerror}"
+    note(f"minidnn: error: {message or type(error).__name__}")
+
+
+def table(rows: Sequence[Sequence[Any]], align: str) -> list[str]:
+    """The lines of a table whose first row is its header."""
+    cells = [[printable(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    return format_table(cells, align).split("\n")
+
+
+def count(number: int, noun: str) -> str:
+    plural = "" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{number:,} {noun}{plural}"
+
+
+def size(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))

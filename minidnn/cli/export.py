@@ -1,0 +1,30 @@
+"""`minidnn export`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+import minidnn as nn
+from minidnn.cli import console, files
+from minidnn.errors import ArgumentError
+
+
+def run(options: argparse.Namespace) -> int:
+    net = files.open_model(options.model, "numpy")
+    is_model = os.path.exists(options.out) and os.path.samefile(options.out, options.model)
+    if is_model or options.out.lower().endswith(".mdnn"):
+        raise ArgumentError(f"{options.out} names a model, not an export: end the name in .onnx")
+    nn.to_onnx(net, options.out, probabilities=True)
+    result = {
+        "path": options.out,
+        "input_shape": net.input_shape,
+        "data_format": net.data_format,
+        "class_names": net.class_names,
+    }
+    wrote = (
+        f"Wrote {options.out}: it takes float32 batches of {net.input_shape}, "
+        f"{net.data_format.replace('_', ' ')}, and gives probabilities"
+    )
+    console.show(options, result, [wrote])
+    return 0

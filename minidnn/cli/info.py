@@ -1,0 +1,58 @@
+"""`minidnn info`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from typing import Any
+
+from minidnn.classify import PIXEL_RANGE
+from minidnn.cli import console, files
+from minidnn.cli.record import Record, is_unfinished, position
+from minidnn.reports import summary
+
+
+def run(options: argparse.Namespace) -> int:
+    net = files.open_model(options.model, options.backend)
+    record, topology = Record.of(net), net._engine.topology
+    layers: list[dict[str, Any]] = [
+        {
+            "name": layer.name,
+            "type": type(layer).__name__,
+            "output_shape": layer.output.shape,
+            "parameters": sum(
+                math.prod(spec.shape) for spec in topology.weights[layer] if not spec.is_statistic
+            ),
+        }
+        for layer in net.layers
+    ]
+    result = {
+        "input_shape": net.input_shape,
+        "output_shape": net.output_shape,
+        "data_format": net.data_format,
+        "class_names": net.class_names,
+        "parameters": sum(layer["parameters"] for layer in layers),
+        "layers": layers,
+        "backend": net.backend,
+        "epochs": net.epoch,
+        "finished": not is_unfinished(net),
+        "options": record and record.options,
+        "history": record and record.history,
+    }
+
+    lines = summary(net._engine).split("\n")
+    if net.class_names:
+        lines.append(f"Classes: {', '.join(net.class_names)}")
+    if pixel_range := net.metadata.get(PIXEL_RANGE):
+        lines.append("Takes pixels from {} to {}".format(*pixel_range))
+    if net.optimizer:
+        lines += [f"Optimizer: {net.optimizer!r}", f"Loss: {net.loss!r}"]
+    if record:
+        accuracies = record.history.get("val_accuracy")
+        lines.append(
+            f"Trained to {position(net, record)} with batch size {record.options['batch_size']} "
+            f"and seed {record.options['seed']}"
+            + (f": {accuracies[-1]:.1%} on unseen images" if accuracies else "")
+        )
+    console.show(options, result, lines)
+    return 0

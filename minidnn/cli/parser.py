@@ -1,0 +1,183 @@
+"""The commands, their options and their help."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from minidnn import __version__
+from minidnn.cli import console
+from minidnn.network import MAX_SEED
+
+SAMPLE = "fashion-mnist-sample"
+EXAMPLES = """examples:
+  minidnn train                          learn the embedded Fashion-MNIST sample
+  minidnn train photos --out pets.mdnn   learn photos/cat/*.jpg, photos/dog/*.jpg, ...
+  minidnn evaluate pets.mdnn photos      score the images that training held out
+  minidnn predict pets.mdnn new/*.jpg    name the class of each image
+  minidnn export pets.mdnn pets.onnx     deploy it
+
+"minidnn COMMAND --help" lists a command's options."""
+DATA_HELP = (
+    "a folder with a folder of images for each class; IDX, CIFAR-10 binary, .npz or CSV files; "
+    f"or the name fashion-mnist or {SAMPLE}"
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        console.note(f"minidnn: error: {message} (see {self.prog} --help)")
+        self.exit(2)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="minidnn",
+        description="Train, check and export a small image classifier.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"minidnn {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    for name, add_options, summary in (
+        ("train", _train, "train a classifier, report its accuracy on unseen images, and save it"),
+        ("evaluate", _evaluate, "print accuracy, recall per class and the confusion matrix"),
+        ("predict", _predict, "print the class and its probability for each image"),
+        ("info", _info, "print a model's layers, classes and training record"),
+        ("export", _export, "write ONNX that takes unscaled pixels and gives probabilities"),
+        ("backends", None, "list the backends, with their agreement and speed, or why not"),
+    ):
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description)
+        if add_options:
+            add_options(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    options = parser.parse_args(argv)
+    if options.command is None:
+        parser.error(f"expected a command: {', '.join(commands.choices)}")
+    return options
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Without a test part, a fifth of each class is held out. The run is saved after each "
+        "epoch, and on Ctrl-C or SIGTERM: repeat the command with --resume to continue it."
+    )
+    add = parser.add_argument
+    add("data", nargs="?", default=SAMPLE, metavar="DATA", help=f"{DATA_HELP} (the default)")
+    add(
+        "--model",
+        metavar="NAME_OR_FILE",
+        help="default (sized from the data), lenet, convnet, or a .mdnn or .onnx file to fine-tune",
+    )
+    add("--epochs", type=_whole(1), metavar="N", help="default: 6, or more for few images")
+    add("--batch-size", type=_whole(1), metavar="N", help="default: 64, or less for few images")
+    add("--lr", type=_rate, metavar="RATE", help="the peak of the one-cycle learning rate")
+    add("--size", type=_size, metavar="HxW", help="resize the images (photos: 64x64 by default)")
+    add("--balance", action="store_true", default=None, help="weigh rare classes like common ones")
+    add("--seed", type=_whole(0, MAX_SEED), metavar="S", help="fixes every random choice (0)")
+    _backend(parser)
+    add("--out", metavar="FILE", help="default: model.mdnn, or model-2.mdnn and on if that exists")
+    _report(parser)
+    add("--resume", action="store_true", help="continue the run that was saving to --out")
+    add("--mpi", action="store_true", help="share each batch among the ranks of mpiexec")
+
+    add = parser.add_argument_group("fine-tuning a --model FILE").add_argument
+    add("--freeze", action="store_true", default=None, help="train the last layer only")
+    for name, example in (("mean", "0.485,0.456,0.406"), ("std", "0.229,0.224,0.225")):
+        add(
+            f"--{name}",
+            type=_numbers,
+            nargs="+",
+            action=_Joined,
+            metavar="X",
+            help=f"the {name} that an ONNX model's input was normalised with, for pixels from "
+            f"0 to 1 (ImageNet: {example})",
+        )
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Classes are matched by name. Of data with a test part, that part is scored; of the data "
+        "that the model was trained on, the images that training held out."
+    )
+    _model(parser)
+    parser.add_argument("data", metavar="DATA", help=DATA_HELP)
+    parser.add_argument("--all", action="store_true", help="score the training images too")
+    _report(parser)
+    _backend(parser)
+
+
+def _predict(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="an image, or a folder of them")
+    _backend(parser)
+
+
+def _info(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    _backend(parser)
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("out", metavar="OUT.onnx", help="the file to write")
+
+
+def _model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a .mdnn file, or an .onnx one")
+
+
+def _backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", metavar="B", help="auto (the default), avx, numpy or cupy")
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--report", metavar="DIR", help="write pictures and tables to this folder")
+
+
+class _Joined(argparse.Action):
+    """Takes `1,2,3` and `1 2 3` alike."""
+
+    def __call__(
+        self, parser: object, options: argparse.Namespace, groups: Any, flag: str | None = None
+    ) -> None:
+        setattr(options, self.dest, [number for group in groups for number in group])
+
+
+def _whole(least: int, most: int = 10**8) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not re.fullmatch("[0-9]{1,20}", text) or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number from {least} to {most:,}, got {text!r}"
+            )
+        return int(text)
+
+    return convert
+
+
+def _size(text: str) -> list[int]:
+    sides = re.split("[xX×]", text)
+    if len(sides) > 2 or not all(re.fullmatch("[1-9][0-9]{0,8}", side) for side in sides):
+        raise argparse.ArgumentTypeError(f"expected HEIGHTxWIDTH, such as 96x128, got {text!r}")
+    return [int(sides[0]), int(sides[-1])]
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        numbers = [float(part) for part in text.strip(",").split(",")]
+    except ValueError:
+        numbers = [math.nan]
+    if not all(map(math.isfinite, numbers)):
+        raise argparse.ArgumentTypeError(f"expected numbers, got {text!r}")
+    return numbers
+
+
+def _rate(text: str) -> float:
+    rate, *others = _numbers(text)
+    if others or rate <= 0:
+        raise argparse.ArgumentTypeError(f"expected one number above 0, got {text!r}")
+    return rate

@@ -1,0 +1,34 @@
+"""What the values of a data set mean, judged by their type and range."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidnn.classify import EIGHT_BIT
+from minidnn.data import storage
+
+
+class Values(NamedTuple):
+    low: float
+    high: float
+    # The usual [black, white] that holds them, or None if they look like no image format's.
+    pixel_range: list[int] | None
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """What a new network scales to run from 0 to 1."""
+        if self.pixel_range and self.high > sum(self.pixel_range) / 2:
+            return self.pixel_range[0], self.pixel_range[1]
+        return self.low, self.high if self.high > self.low else self.low + max(abs(self.low), 1)
+
+
+def measure(x: Any) -> Values:
+    extremes = np.array([(chunk.min(), chunk.max()) for chunk in storage.chunks(x)], np.float64)
+    low, high = float(extremes.min()), float(extremes.max())
+    usual = [EIGHT_BIT] if x.dtype == np.uint8 else [[0, 1], [-1, 1], EIGHT_BIT]
+    if x.dtype.kind != "f":
+        usual.append([0, 65535])
+    holding = (limits for limits in usual if limits[0] <= low and high <= limits[1])
+    return Values(low, high, next(holding, None))

@@ -1,0 +1,98 @@
+"""The folder that --report writes."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import minidnn as nn
+from minidnn import plot
+from minidnn.cli import console
+from minidnn.cli.record import Record
+from minidnn.cli.scores import Scores
+from minidnn.errors import ArgumentError, import_extra
+from minidnn.plot.text import spreadsheet_cell
+from minidnn.serialization import atomic_write, check_writable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def check(folder: str | None) -> None:
+    """Fail before the work, and not after it."""
+    if folder is None:
+        return
+    import_extra("matplotlib.figure", "plot", "--report")
+    existing = os.path.abspath(folder)
+    while not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    if not folder or not os.path.isdir(existing):
+        raise ArgumentError(f"--report {folder}: expected a folder, but {existing} is none")
+    check_writable(os.path.join(existing, "graph.dot"))
+
+
+def write(folder: str, net: nn.Network, scores: Scores) -> None:
+    os.makedirs(folder, exist_ok=True)
+    record = Record.of(net)
+    history = record.history if record else {}
+    atomic_write(os.path.join(folder, "graph.dot"), plot.to_dot(net).encode())
+    for name, rows in _tables(history, scores):
+        atomic_write(os.path.join(folder, f"{name}.csv"), _csv(rows))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for name, figure in _figures(net, history, scores):
+            picture = io.BytesIO()
+            figure.savefig(picture, format="png")
+            atomic_write(os.path.join(folder, f"{name}.png"), picture.getvalue())
+    # matplotlib warns of each missing letter in each picture.
+    messages = (re.sub("^Glyph .* missing", "letters are missing", str(w.message)) for w in caught)
+    for message in dict.fromkeys(messages):
+        console.warn(message)
+    console.note(f"Wrote the report to {folder}")
+
+
+def _figures(
+    net: nn.Network, history: dict[str, list[float]], scores: Scores
+) -> Iterator[tuple[str, Figure]]:
+    if history:
+        yield "learning-curves", plot.learning_curves(history)
+    yield "confusion-matrix", plot.confusion_matrix(scores.confusion, scores.names)
+    yield "worst-mistakes", plot.worst_mistakes(net, scores.data.x, scores.data.y)
+    if any(isinstance(layer, nn.Conv2D) for layer in net.layers):
+        yield "filters", plot.filters(net)
+        yield "feature-maps", plot.feature_maps(net, scores.data.x[0])
+
+
+def _tables(
+    history: dict[str, list[float]], scores: Scores
+) -> Iterator[tuple[str, list[Sequence[Any]]]]:
+    names, data = scores.names, scores.data
+    if history:
+        epochs = enumerate(zip(*history.values(), strict=True), start=1)
+        yield "history", [["epoch", *history], *([epoch, *logs] for epoch, logs in epochs)]
+    counts = zip(names, scores.confusion.tolist(), strict=True)
+    yield "confusion-matrix", [["true class", *names], *([name, *row] for name, row in counts)]
+    mistakes = [
+        [
+            data.paths[row] if data.paths else row,
+            names[data.y[row]],
+            names[scores.predicted[row]],
+            f"{scores.probability[row]:.4f}",
+        ]
+        for row in np.argsort(-scores.probability, kind="stable")
+        if scores.predicted[row] != data.y[row]
+    ]
+    yield "mistakes", [["image", "true class", "predicted", "probability"], *mistakes]
+
+
+def _csv(rows: Iterable[Sequence[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows([spreadsheet_cell(str(cell)) for cell in row] for row in rows)
+    return text.getvalue().encode()

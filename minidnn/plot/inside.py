@@ -1,0 +1,134 @@
+"""Pictures of what a network has learnt."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidnn.buffers import Array
+from minidnn.errors import ArgumentError
+from minidnn.layers import BatchNorm, Conv2D
+from minidnn.layers.activation import _Activation
+from minidnn.layers.base import Layer, Tensor
+from minidnn.network import Graph, Network
+from minidnn.plot.canvas import PLAIN, draw_image, mosaic, new_figure, stretched
+from minidnn.plot.text import shortened
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_FILTERS, MOST_LAYERS, MAPS_IN_A_ROW = 128, 6, 12
+PIXELS_PER_WEIGHT = 6
+
+
+def filters(net: Network, *, layer: Layer | str | None = None) -> Figure:
+    """The kernels of a Conv2D layer, by default the first. Each is scaled to its largest weight.
+
+    Kernels of three input channels are drawn in colour. Of the others, the input channel with
+    the largest weights is drawn, red where positive and blue where negative.
+    """
+    chosen = _convolutions(net, "filters")[0] if layer is None else _find(net, layer)
+    if not isinstance(chosen, Conv2D):
+        raise ArgumentError(f"filters: expected a Conv2D layer, got {chosen._label}")
+    kernels = np.moveaxis(chosen.get_weights()[0], -1, 0)
+    title = f"{_some(min(len(kernels), MOST_FILTERS), len(kernels))} filters of {_name(chosen)}"
+    kernels = kernels[:MOST_FILTERS]
+    if kernels.shape[3] != 3:
+        strongest = np.square(kernels).sum(axis=(1, 2), keepdims=True).argmax(axis=3, keepdims=True)
+        kernels = np.take_along_axis(kernels, strongest, axis=3)
+    largest = np.abs(kernels).max(axis=(1, 2, 3), keepdims=True)
+    tiles = 0.5 + 0.5 * kernels / np.where(largest, largest, 1)
+    tiles = tiles.repeat(PIXELS_PER_WEIGHT, axis=1).repeat(PIXELS_PER_WEIGHT, axis=2)
+
+    is_colour = tiles.shape[3] == 3
+    columns = min(len(tiles), 8 if len(tiles) <= 32 else 16)
+    picture = mosaic(tiles, columns, gap=3, background=1.0 if is_colour else math.nan)
+    width = max(0.6 * columns, 5)
+    figure = new_figure(width, min(width * len(picture) / picture.shape[1], 8) + 0.5, title)
+    axes = figure.subplots()
+    axes.imshow(picture, cmap="coolwarm", vmin=0, vmax=1, interpolation="nearest")
+    axes.set_axis_off()
+    return figure
+
+
+def feature_maps(net: Network, image: Any, *, layer: Layer | str | None = None) -> Figure:
+    """What one image, as `classify` takes it, becomes inside the network.
+
+    Draws the output of `layer`, or the first channels after each of a few convolutions.
+    """
+    from minidnn.classify import input_batches
+
+    x = next(input_batches(net, image), np.empty(0))
+    if len(x) != 1:
+        raise ArgumentError("feature_maps: expected exactly one image")
+    if layer is None:
+        layers = _convolutions(net, "feature_maps")
+        spread = np.unique(np.linspace(0, len(layers) - 1, MOST_LAYERS).round().astype(int))
+        shown = {layers[at]: _activated(net, layers[at].output) for at in spread}
+    else:
+        chosen = _find(net, layer)
+        if len(chosen.output.shape) != 3:
+            raise ArgumentError(f"feature_maps: {chosen._label} gives no maps of height and width")
+        shown = {chosen: chosen.output}
+    backend = net._engine.parameters.backend
+    outputs = Graph(net.input, list(shown.values()), backend, dtype=net.dtype).predict(x)
+    arrays = [x, *(outputs if len(shown) > 1 else [outputs])]
+    if net.data_format == "channels_first":
+        arrays = [np.moveaxis(array, 1, -1) for array in arrays]
+
+    most = MAPS_IN_A_ROW if layer is None else MOST_FILTERS
+    pictures = [_maps(array[0, ..., :most]) for array in arrays[1:]]
+    heights = [min(8.5 * len(picture) / picture.shape[1], 8) for picture in pictures]
+    figure = new_figure(10, max(sum(heights) + 0.35 * len(heights), 1.8))
+    grid = figure.add_gridspec(len(shown), 2, width_ratios=[1, 6], height_ratios=heights)
+    axes = figure.add_subplot(grid[:, 0])
+    draw_image(axes, arrays[0][0])
+    axes.set_title("input", fontsize=9)
+    for row, (source, tensor) in enumerate(shown.items()):
+        height, width, channels = tensor.shape
+        title = f"{_name(source)}: {_some(min(channels, most), channels)} maps of {height}×{width}"
+        axes = figure.add_subplot(grid[row, 1])
+        axes.imshow(pictures[row], cmap="viridis", vmin=0, vmax=1, interpolation="nearest")
+        axes.set_title(title, loc="left", fontsize=9, **PLAIN)
+        axes.set_axis_off()
+    return figure
+
+
+def _maps(values: Array) -> Array:
+    """Each channel stretched, side by side."""
+    tiles = np.stack([stretched(channel) for channel in np.moveaxis(values, -1, 0)])[..., None]
+    zoom = math.ceil(48 / tiles.shape[2])  # Small maps would be dwarfed by the gaps.
+    tiles = tiles.repeat(zoom, axis=1).repeat(zoom, axis=2)
+    return mosaic(tiles, MAPS_IN_A_ROW, gap=tiles.shape[2] // 16, background=math.nan)
+
+
+def _activated(net: Network, tensor: Tensor) -> Tensor:
+    """Follow a convolution's output through its batch norm and activation."""
+    for node in net._engine.topology.nodes:
+        if tensor in node._inputs and isinstance(node._layer, BatchNorm | _Activation):
+            tensor = node
+    return tensor
+
+
+def _convolutions(net: Network, caller: str) -> list[Layer]:
+    found: list[Layer] = [layer for layer in net.layers if isinstance(layer, Conv2D)]
+    if not found:
+        raise ArgumentError(f"{caller}: the network has no Conv2D layer")
+    return found
+
+
+def _find(net: Network, layer: Layer | str) -> Layer:
+    found = net.get_layer(layer) if isinstance(layer, str) else layer
+    if found not in net.layers:
+        raise ArgumentError(f"expected a layer of this network, or its name, got {layer!r}")
+    return found
+
+
+def _name(layer: Layer) -> str:
+    return shortened(layer.name or "", 40)
+
+
+def _some(shown: int, total: int) -> str:
+    return str(total) if shown == total else f"{shown} of {total}"
