@@ -11,6 +11,7 @@ from minidnn.errors import (
     ShapeError,
 )
 from minidnn.gradient_check import gradient_check
+from minidnn.interop.onnx import from_onnx, to_onnx
 from minidnn.layers import *  # noqa: F403
 from minidnn.layers.base import Input, Layer
 from minidnn.layers.custom import CustomLayer, register_layer
@@ -66,6 +67,7 @@ __all__ = [
     "StepDecay",
     "available_backends",
     "data",
+    "from_onnx",
     "functional",
     "get_num_threads",
     "gradient_check",
@@ -75,5 +77,6 @@ __all__ = [
     "register_layer",
     "register_loss",
     "set_num_threads",
+    "to_onnx",
 ]
 __all__ += layers.__all__

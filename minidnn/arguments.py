@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -65,9 +67,16 @@ def flag(owner: str, name: str, value: Any) -> bool:
     return bool(value)
 
 
+def optional_text(owner: str, name: str, value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise ArgumentError(f"{owner}: {name} must be text, got {value!r}")
+    return value
+
+
 def choice(owner: str, name: str, value: Any, allowed: Any) -> str:
     if not isinstance(value, str) or value not in allowed:
-        raise ArgumentError(f"{owner}: {name} must be one of {', '.join(allowed)}, got {value!r}")
+        found = f"the class {value.__name__}: call it" if isinstance(value, type) else repr(value)
+        raise ArgumentError(f"{owner}: {name} must be one of {', '.join(allowed)}, got {found}")
     return value
 
 
@@ -76,6 +85,10 @@ def integers(owner: str, name: str, value: Any, least: int = 1) -> Shape:
     values = value if _is_sequence(value) else (value,)
     if not 1 <= len(values) <= MAX_RANK:
         raise SizeError(f"{owner}: {name} must have 1 to {MAX_RANK} axes, got {value!r}")
+    if any(item is None for item in values):
+        raise SizeError(
+            f"{owner}: {name} {value!r} must give every size, and leave the batch axis out"
+        )
     return tuple(integer(owner, f"each size in {name} {value!r}", item, least) for item in values)
 
 
@@ -115,15 +128,18 @@ def check_size(owner: str, what: str, shape: Shape) -> None:
 class Configured:
     """Keeps each constructor argument in an attribute of the same name."""
 
-    def get_config(self) -> dict[str, Any]:
-        """The arguments that make this object again."""
-        parameters = inspect.signature(type(self)).parameters.values()
-        return {
-            parameter.name: getattr(self, parameter.name)
-            for parameter in parameters
+    @classmethod
+    def _argument_names(cls) -> list[str]:
+        return [
+            parameter.name
+            for parameter in inspect.signature(cls).parameters.values()
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             and parameter.name not in ("name", "backend")
-        }
+        ]
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments that make this object again, but for a layer's `name` and `backend`."""
+        return {name: getattr(self, name) for name in self._argument_names()}
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
@@ -136,6 +152,11 @@ class Recorded(Configured):
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls.__eq__ is not object.__eq__:
+            raise ArgumentError(
+                f"{cls.__name__} must not define __eq__, as networks tell its objects apart by "
+                "identity. For a dataclass, write @dataclass(eq=False)"
+            )
         instance = super().__new__(cls)
         instance._arguments = args, kwargs
         return instance
@@ -143,12 +164,19 @@ class Recorded(Configured):
     def get_config(self) -> dict[str, Any]:
         args, kwargs = self._arguments
         bound = inspect.signature(type(self).__init__).bind_partial(None, *args)
-        config = {**dict(list(bound.arguments.items())[1:]), **kwargs}
-        return {name: value for name, value in config.items() if name not in ("name", "backend")}
+        return {**dict(list(bound.arguments.items())[1:]), **kwargs}
 
 
 class Registry(dict[str, type]):
     """The only classes that a model file can name."""
+
+    def __init__(self, classes: Mapping[str, type] | None = None) -> None:
+        super().__init__(classes or {})
+        self._replaced: weakref.WeakSet[type] = weakref.WeakSet()
+
+    def holds(self, cls: type) -> bool:
+        """Whether it is registered, or was until another class took its name."""
+        return self.get(cls.__name__) is cls or cls in self._replaced
 
     def register(self, cls: type, base: type) -> None:
         if not (isinstance(cls, type) and issubclass(cls, base)):
@@ -156,4 +184,6 @@ class Registry(dict[str, type]):
         known = self.get(cls.__name__)
         if known is not None and known.__module__.startswith("minidnn."):
             raise ArgumentError(f"{cls.__name__} is a built-in name: rename your class")
+        if known is not None:
+            self._replaced.add(known)
         self[cls.__name__] = cls

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from minidnn import arguments
 from minidnn.buffers import Shape
 from minidnn.errors import ArgumentError, ShapeError
 from minidnn.layers.activation import _Activation
-from minidnn.layers.base import Layer, Tensor, Weight
+from minidnn.layers.base import Home, Layer, Tensor, Weight, WeightStore, upstream
 from minidnn.layers.conv import _Linear
-from minidnn.layers.unpooling import _MaxUnpool
 
 DATA_FORMATS = ("channels_last", "channels_first")
 
 
 def channels_last(shape: Shape, data_format: str) -> Shape:
     return (*shape[1:], shape[0]) if data_format == "channels_first" else shape
+
+
+def default_data_format(start: Tensor) -> str:
+    """That of the network that a graph is cut from, if there is one."""
+    root = upstream([start])[0]
+    return root._data_format or root._read_as
 
 
 class Blueprint(NamedTuple):
@@ -38,7 +43,7 @@ class Blueprint(NamedTuple):
 
 
 class Topology:
-    """Checks a graph and makes its own tensors. It changes no layer that it was given.
+    """Checks a graph and makes its own tensors. Until `claim`, it changes no layer it was given.
 
     Layers that are already built are copied; `sources` maps each copy to its original.
     """
@@ -47,36 +52,34 @@ class Topology:
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], data_format: str
     ) -> None:
         self.data_format = data_format
-        self.inputs = [self._own_input(tensor) for tensor in inputs]
-        own = {tensor._origin: tensor for tensor in self.inputs}
-        if len(own) < len(inputs):
-            raise ShapeError("Graph: the same input is listed twice")
-        self._starts = set(own)
-
-        order = self._sorted(outputs, lambda tensor: tensor._inputs)
-        self._check_inputs_are_used(order, outputs)
-        originals = list(dict.fromkeys(tensor._layer for tensor in order if tensor._layer))
-        twins = unbuilt_copies(originals, only_built=True)
+        uses = _uses_between(inputs, outputs)
+        originals = list(dict.fromkeys(layer for layer, _ in uses))
+        twins = _twins(originals, copy_all=False)
         self.sources = {twin: layer for layer, twin in twins.items() if twin is not layer}
         self.layers = list(twins.values())
         self.names = self._unique_names()
 
-        # An unpooling layer must run after every use of its pool that does not depend on it.
+        self.inputs = [self._own_input(tensor) for tensor in inputs]
         self.nodes: list[Tensor] = []
+        starts = {tensor._origin: tensor for tensor in self.inputs}
         made: dict[Tensor, Tensor] = {}
 
-        def own_tensor(tensor: Tensor) -> Tensor:
-            return own[tensor._origin] if tensor._origin in self._starts else made[tensor]
+        def own(tensor: Tensor) -> Tensor:
+            return starts.get(tensor._origin) or made[tensor]
 
-        pools = {tensor: self._pools_for(tensor, order) for tensor in order}
-        for tensor in self._sorted(outputs, lambda tensor: (*tensor._inputs, *pools[tensor])):
-            assert tensor._layer is not None
-            reads = [own_tensor(read) for read in self._given_inputs(tensor)]
-            if pools[tensor]:
-                reads += _pool_tensors(reads[0], [made[pool] for pool in pools[tensor]])
-            made[tensor] = self._own_node(tensor, twins[tensor._layer], reads)
-        self.outputs = [own_tensor(tensor) for tensor in outputs]
+        for layer, tensor in uses:
+            made[tensor] = self._own_node(tensor, twins[layer], list(map(own, tensor._given)))
+            self.nodes.append(made[tensor])
+        self.outputs = list(map(own, outputs))
         self.weights = self._collect_weights()
+
+    def claim(self, store: WeightStore) -> None:
+        """Name the layers, and make them this network's alone."""
+        for node in self.nodes:
+            layer = node._layer
+            if layer is not None and layer._home is None:
+                layer.name = self.names[layer]
+                layer._home = Home(store, node)
 
     def outer_shape(self, tensor: Tensor) -> Shape:
         """The shape of an input or output as the user sees it."""
@@ -86,14 +89,10 @@ class Topology:
     def blueprint(self, copy: bool) -> Blueprint:
         values = {tensor: index for index, tensor in enumerate((*self.inputs, *self.nodes))}
         numbers: dict[Layer | None, int] = {layer: at for at, layer in enumerate(self.layers)}
-        uses = [
-            (numbers[node._layer], [values[read] for read in self._given_inputs(node)])
-            for node in self.nodes
-        ]
         return Blueprint(
-            list(unbuilt_copies(self.layers).values()) if copy else self.layers,
+            list(_twins(self.layers, copy_all=True).values()) if copy else self.layers,
             [tensor.shape for tensor in self.inputs],
-            uses,
+            [(numbers[node._layer], [values[read] for read in node._given]) for node in self.nodes],
             [values[tensor] for tensor in self.outputs],
         )
 
@@ -101,152 +100,130 @@ class Topology:
         """Chosen by the activation that the layer's output reaches first."""
         reached = {node for node in self.nodes if node._layer is layer}
         for node in self.nodes:
-            if reached.intersection(node._inputs) and not isinstance(node._layer, _Linear):
+            if reached.intersection(node._given) and not isinstance(node._layer, _Linear):
                 if isinstance(node._layer, _Activation):
                     return node._layer._initializer
                 reached.add(node)
         return _Activation._initializer
 
     def _own_input(self, given: Tensor) -> Tensor:
-        shape = given.shape
-        if given._layer is None and given._data_format is None:
-            shape = channels_last(shape, self.data_format)
+        if given._data_format is not None:  # A network's own tensor, so channels are last.
+            shape = given.shape
+        elif given._layer is None:
+            shape = channels_last(given.shape, self.data_format)
+        else:  # The middle of a description, whose shape depends on the layout of its inputs.
+            roots = [tensor for tensor in upstream([given]) if tensor._layer is None]
+            shape = Topology(roots, [given], self.data_format).outputs[0].shape
         arguments.check_size("Input", "a sample", shape)
-        return self._own(given, Tensor(None, (), shape))
+        return self._standing_for(given, Tensor(None, (), shape))
 
     def _own_node(self, given: Tensor, layer: Layer, reads: list[Tensor]) -> Tensor:
         try:
-            shape = layer._infer([read.shape for read in reads])
+            operands = layer._operands(reads, earlier=self.nodes)
+            node = Tensor(layer, reads, layer._infer([operand.shape for operand in operands]))
         except ShapeError as error:
             if layer.name is not None:
                 raise
-            named = str(error).replace(layer._label, f"{layer._label} {self.names[layer]!r}", 1)
+            named = str(error).replace(layer._label, self._label(layer), 1)
             raise type(error)(named) from None
-        self.nodes.append(self._own(given, Tensor(layer, reads, shape)))
-        return self.nodes[-1]
+        node._inputs = tuple(operands)
+        return self._standing_for(given, node)
 
-    def _own(self, given: Tensor, tensor: Tensor) -> Tensor:
+    def _standing_for(self, given: Tensor, tensor: Tensor) -> Tensor:
         tensor._origin, tensor._data_format = given._origin, self.data_format
+        tensor.name = given.name
         return tensor
 
-    @staticmethod
-    def _given_inputs(tensor: Tensor) -> Sequence[Tensor]:
-        built_unpool = isinstance(tensor._layer, _MaxUnpool) and tensor._data_format is not None
-        return tensor._inputs[:1] if built_unpool else tensor._inputs
-
-    def _sorted(
-        self, outputs: Sequence[Tensor], needs: Callable[[Tensor], Sequence[Tensor]]
-    ) -> list[Tensor]:
-        """The uses of layers behind `outputs`, oldest first as far as `needs` allows."""
-        found = self._depth_first(outputs, needs)
-        return self._depth_first(sorted(found, key=lambda tensor: tensor._serial), needs)
-
-    def _depth_first(
-        self, roots: Sequence[Tensor], needs: Callable[[Tensor], Sequence[Tensor]]
-    ) -> list[Tensor]:
-        done: dict[Tensor, None] = {}
-        path: dict[Tensor, None] = {}
-        pending = [(root, False) for root in reversed(roots)]
-        while pending:
-            tensor, expanded = pending.pop()
-            if expanded:
-                done[path.popitem()[0]] = None
-            elif tensor in path:
-                cycle = [*list(path)[list(path).index(tensor) :], tensor]
-                names = " -> ".join(node._layer._label for node in reversed(cycle) if node._layer)
-                raise ShapeError(f"Graph: the layers form a cycle: {names}")
-            elif tensor not in done and tensor._origin not in self._starts:
-                if tensor._layer is None:
-                    reader = next((node._layer for node in reversed(path)), None)
-                    raise ShapeError(
-                        f"Graph is disconnected: {reader._label if reader else 'an output'} needs "
-                        f"an Input of shape {tensor.shape} that is not among the graph's inputs"
-                    )
-                path[tensor] = None
-                pending += [(tensor, True), *((read, False) for read in reversed(needs(tensor)))]
-        return list(done)
-
-    def _check_inputs_are_used(self, order: list[Tensor], outputs: Sequence[Tensor]) -> None:
-        used = {read._origin for tensor in order for read in tensor._inputs}
-        used.update(tensor._origin for tensor in outputs)
-        for index, tensor in enumerate(self.inputs):
-            if tensor._origin not in used:
-                raise ShapeError(
-                    f"Graph is disconnected: input {index}, of shape {self.outer_shape(tensor)}, "
-                    "reaches no output"
-                )
-
-    def _pools_for(self, tensor: Tensor, order: list[Tensor]) -> list[Tensor]:
-        """The uses of its pool that an unpooling layer may mean, the nearest last."""
-        layer = tensor._layer
-        if not isinstance(layer, _MaxUnpool):
-            return []
-        if len(self._given_inputs(tensor)) != 1:
-            raise ShapeError(f"{layer._label}: expected 1 input, got {len(tensor._inputs)}")
-        before = self._sorted(tensor._inputs[:1], lambda node: node._inputs)
-        uses = [node for node in before if node._layer is layer.pool]
-        uses = uses or [node for node in order if node._layer is layer.pool][:1]
-        if not uses:
-            raise ShapeError(
-                f"{layer._label}: its pool, {layer.pool._label}, is not in the network"
-            )
-        return uses
+    def _label(self, layer: Layer) -> str:
+        return f"{type(layer).__name__} {self.names[layer]!r}"
 
     def _unique_names(self) -> dict[Layer, str]:
-        chosen = [layer for layer in self.layers if layer.name and not layer._named_by_network]
-        fresh = Counter(layer.name for layer in chosen if layer not in self.sources)
-        for name, count in fresh.items():
+        """Names given here come first, then those that copies bring, then generated ones."""
+        given = [layer for layer in self.layers if layer not in self.sources]
+        for name, count in Counter(layer.name for layer in given if layer.name).items():
             if count > 1:
                 raise ArgumentError(f"{count} layers are named {name!r}: names must be unique")
+        owners: dict[str, Layer] = {}
+        for layer in (*given, *self.sources):
+            if layer.name:
+                owners.setdefault(layer.name, layer)
 
-        # Names given here come first, then those that copies bring, then generated ones.
-        names: dict[Layer, str] = {}
-        taken: set[str] = set()
-        ranked = sorted(chosen, key=lambda layer: layer in self.sources)
-        for layer in (*ranked, *(layer for layer in self.layers if layer.name), *self.layers):
-            if layer not in names:
-                stem = name = layer.name or _snake_case(type(layer).__name__)
-                number = 1
-                while name in taken:
-                    number += 1
-                    name = f"{stem}_{number}"
-                names[layer] = name
-                taken.add(name)
-        return names
+        tried: Counter[str] = Counter()
+        for layer in self.layers:
+            name = layer.name or _snake_case(type(layer).__name__)
+            stem = re.sub(r"_\d+$", "", name)
+            while owners.setdefault(name, layer) is not layer:
+                tried[stem] += 1
+                name = f"{stem}_{tried[stem] + 1}"
+        return {layer: name for name, layer in owners.items()}
 
     def _collect_weights(self) -> dict[Layer, list[Weight]]:
         weights: dict[Layer, list[Weight]] = {}
+        for layer, source in self.sources.items():
+            if source._home is not None:
+                weights[layer] = _weights_for(source.output)
         for node in self.nodes:
             assert node._layer is not None
-            needed = node._layer._weights(*(read.shape for read in node._inputs))
+            label, needed = self._label(node._layer), _weights_for(node)
             for weight in needed:
-                arguments.check_size(node._layer._label, f"the {weight.name}", weight.shape)
-            shapes = [weight.shape for weight in weights.setdefault(node._layer, needed)]
-            if shapes != [weight.shape for weight in needed]:
+                arguments.check_size(label, f"the {weight.name}", weight.shape)
+            held = [weight.shape for weight in weights.setdefault(node._layer, needed)]
+            if held != [weight.shape for weight in needed]:
                 raise ShapeError(
-                    f"{node._layer._label} is shared, but one use needs weights of shapes "
-                    f"{shapes} and another {[weight.shape for weight in needed]}"
+                    f"{label} has weights of shapes {held} from an earlier use, but its input "
+                    f"of shape {node._given[0].shape} needs {[weight.shape for weight in needed]}"
                 )
         return {layer: weights[layer] for layer in self.layers}
 
 
-def unbuilt_copies(layers: Sequence[Layer], only_built: bool = False) -> dict[Layer, Layer]:
-    """Copies whose unpooling layers point at the copied pools."""
+def _uses_between(
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> list[tuple[Layer, Tensor]]:
+    """Each use of a layer, with its result, in an order that can run."""
+    starts = {tensor._origin for tensor in inputs}
+    if len(starts) < len(inputs):
+        raise ShapeError("Graph: the same input is listed twice")
+    reached = upstream(outputs, until=lambda tensor: tensor._origin in starts)
+    inner = [tensor for tensor in reached if tensor._origin not in starts]
+    for tensor in inner:
+        if tensor._layer is None:
+            reader = next((use._layer for use in inner if tensor in use._given), None)
+            raise ShapeError(
+                f"Graph is disconnected: {reader._label if reader else 'an output'} needs "
+                f"{_describe(tensor)}, which is not among the graph's inputs"
+            )
+    origins = {tensor._origin for tensor in reached}
+    for index, tensor in enumerate(inputs):
+        if tensor._origin not in origins:
+            raise ShapeError(
+                f"Graph is disconnected: input {index}, {_describe(tensor)}, reaches no output"
+            )
+    return [(tensor._layer, tensor) for tensor in inner if tensor._layer is not None]
+
+
+def _describe(tensor: Tensor) -> str:
+    if tensor._layer is not None:
+        return f"the output of {tensor._layer._label}"
+    return f"{f'Input {tensor.name!r}' if tensor.name else 'an Input'} of shape {tensor.shape}"
+
+
+def _twins(layers: Sequence[Layer], copy_all: bool) -> dict[Layer, Layer]:
+    """Each layer, or an unbuilt copy if it or its pool is built. Unpooling follows its pool."""
 
     def must_copy(layer: Layer) -> bool:
-        pool_is_built = isinstance(layer, _MaxUnpool) and layer.pool._home is not None
-        return not only_built or layer._home is not None or pool_is_built
+        return copy_all or any(item and item._home for item in (layer, layer._pool_to_undo))
 
     twins = {layer: layer._unbuilt_copy() if must_copy(layer) else layer for layer in layers}
     for twin in twins.values():
-        if isinstance(twin, _MaxUnpool):
-            vars(twin)["pool"] = twins.get(twin.pool, twin.pool)
+        pool = twin._pool_to_undo
+        if pool is not None:
+            vars(twin)["pool"] = twins.get(pool, pool)
     return twins
 
 
-def _pool_tensors(x: Tensor, pools: list[Tensor]) -> list[Tensor]:
-    pool = next((pool for pool in reversed(pools) if pool.shape == x.shape), pools[-1])
-    return [pool._inputs[0], pool]
+def _weights_for(node: Tensor) -> list[Weight]:
+    assert node._layer is not None
+    return node._layer._weights(*(read.shape for read in node._inputs))
 
 
 def _snake_case(name: str) -> str:

@@ -43,10 +43,8 @@ def _conv(tape: Tape, op: ops.Conv, dy: Buffer) -> Shares:
     yield op.weights, dweights
     if op.bias and dbias:
         yield op.bias, dbias
-    yield (
-        op.x,
-        tape.emit(ops.ConvGradData(dy, op.weights, tape.like(op.x), op.window, op.groups)).dx,
-    )
+    dx = tape.like(op.x)
+    yield op.x, tape.emit(ops.ConvGradData(dy, op.weights, dx, op.window, op.groups)).dx
 
 
 def _transposed_conv(tape: Tape, op: ops.ConvGradData, dy: Buffer) -> Shares:

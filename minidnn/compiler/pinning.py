@@ -16,8 +16,10 @@ from minidnn.buffers import Array, Buffer, Space
 def pin(program: ops.Program, backends: Mapping[str, Backend]) -> ops.Program:
     """Replace each run of ops that belong to a pinned layer by one Host op."""
     result: list[ops.Op] = []
-    for layer, group in itertools.groupby(program.ops, key=lambda op: op.layer):
-        if layer in backends:
+    # A custom layer is NumPy wherever it runs, and its two Host ops must share one memo.
+    runs = itertools.groupby(program.ops, key=lambda op: (op.layer, isinstance(op, ops.Host)))
+    for (layer, is_python), group in runs:
+        if layer in backends and not is_python:
             result.append(_hosted(list(group), program.batch, backends[layer]))
             result[-1].layer = layer
         else:
@@ -33,12 +35,7 @@ def _hosted(group: Sequence[ops.Op], batch: int, backend: Backend) -> ops.Host:
         for buffer in op.reads
         if buffer.identity not in writes and buffer.storage.space is not Space.CONSTANT
     }
-    inner = {
-        identity: Buffer.new(space, buffer.shape, buffer.dtype, batched=buffer.batched, name=name)
-        for space, buffers in ((Space.INPUT, reads), (Space.OUTPUT, writes))
-        for index, (identity, buffer) in enumerate(buffers.items())
-        for name in [f"{space.name}{index}"]
-    }
+    inner = {**_stand_ins(reads, Space.INPUT), **_stand_ins(writes, Space.OUTPUT)}
 
     def moved(buffer: Buffer) -> Buffer:
         return inner.get(buffer.identity, buffer).reshape(*buffer.shape)
@@ -56,3 +53,12 @@ def _hosted(group: Sequence[ops.Op], batch: int, backend: Backend) -> ops.Host:
         ]
 
     return ops.Host(run, tuple(reads.values()), tuple(writes.values()))
+
+
+def _stand_ins(buffers: Mapping[Any, Buffer], space: Space) -> dict[Any, Buffer]:
+    return {
+        identity: Buffer.new(
+            space, buffer.shape, buffer.dtype, batched=buffer.batched, name=f"{space.name}{index}"
+        )
+        for index, (identity, buffer) in enumerate(buffers.items())
+    }

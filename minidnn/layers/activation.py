@@ -20,10 +20,12 @@ class _Activation(Layer):
     # Suits the kernel that feeds this activation.
     _initializer: ClassVar[str] = "glorot_uniform"
     _function: ClassVar[str]
-    _settings: tuple[float, ...] = ()
+
+    def _settings(self) -> tuple[float, ...]:
+        return ()
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
-        return tape.map(self._function, inputs[0], *self._settings)
+        return tape.map(self._function, inputs[0], *self._settings())
 
 
 class _Rectifier(_Activation):
@@ -35,7 +37,10 @@ class ReLU(_Rectifier):
 
 
 class ReLU6(_Rectifier):
-    _function, _settings = "clip", (0.0, 6.0)
+    _function = "clip"
+
+    def _settings(self) -> tuple[float, ...]:
+        return 0.0, 6.0
 
 
 class LeakyReLU(_Rectifier):
@@ -44,7 +49,9 @@ class LeakyReLU(_Rectifier):
     def __init__(self, negative_slope: float = 0.01, **options: Option) -> None:
         super().__init__(**options)
         self.negative_slope = arguments.number(self._label, "negative_slope", negative_slope)
-        self._settings = (self.negative_slope,)
+
+    def _settings(self) -> tuple[float, ...]:
+        return (self.negative_slope,)
 
 
 class ELU(_Rectifier):
@@ -53,12 +60,16 @@ class ELU(_Rectifier):
     def __init__(self, alpha: float = 1.0, **options: Option) -> None:
         super().__init__(**options)
         self.alpha = arguments.number(self._label, "alpha", alpha)
-        self._settings = (self.alpha, 1.0)
+
+    def _settings(self) -> tuple[float, ...]:
+        return self.alpha, 1.0
 
 
 class SELU(_Activation):
-    _function, _settings = "elu", (1.6732632423543772, 1.0507009873554805)
-    _initializer = "lecun_normal"
+    _function, _initializer = "elu", "lecun_normal"
+
+    def _settings(self) -> tuple[float, ...]:
+        return 1.6732632423543772, 1.0507009873554805
 
 
 class GELU(_Rectifier):
@@ -121,7 +132,9 @@ class Power(_Activation):
     def __init__(self, exponent: float, **options: Option) -> None:
         super().__init__(**options)
         self.exponent = arguments.number(self._label, "exponent", exponent)
-        self._settings = (self.exponent,)
+
+    def _settings(self) -> tuple[float, ...]:
+        return (self.exponent,)
 
 
 class Rescale(Layer):

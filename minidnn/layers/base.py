@@ -28,16 +28,23 @@ _serials = itertools.count()
 
 
 class Tensor:
-    """The output of a layer, or an input, in a graph that is being described."""
+    """The output of a layer, or an input, in a graph that is being described.
+
+    It is made after all that it reads and never rewired, so the order of making is one in which
+    the layers can run.
+    """
+
+    name: str | None = None
 
     def __init__(self, layer: Layer | None, inputs: Sequence[Tensor], shape: Shape | None) -> None:
         self._layer = layer
-        self._inputs = tuple(inputs)
+        # What the layer was called on, and the same with what unpooling reads of its pool.
+        self._given = self._inputs = tuple(inputs)
         self._shape = shape
         self._serial = next(_serials)
         # A network makes its own tensors. They remember which one each stands for, and the
         # network's layout, so that a new graph can be cut using either.
-        self._origin: object = self._serial
+        self._origin = self._serial
         self._data_format: str | None = None
         # For a user's Input: the layout in which a network last read its shape.
         self._read_as = "channels_last"
@@ -46,16 +53,36 @@ class Tensor:
     def shape(self) -> Shape:
         """Without the batch axis. Before a network is built, inputs count as channels-last."""
         if self._shape is None:
-            assert self._layer is not None
-            self._shape = self._layer._infer([tensor.shape for tensor in self._inputs])
+            for tensor in upstream([self], until=lambda tensor: tensor._shape is not None):
+                if tensor._layer is not None and tensor._shape is None:
+                    reads = tensor._layer._operands(tensor._given, earlier=())
+                    tensor._shape = tensor._layer._infer([read.shape for read in reads])
+        assert self._shape is not None
         return self._shape
+
+    def __repr__(self) -> str:
+        return f"<output of {self._layer._label}>" if self._layer else f"<Input {self._shape}>"
 
 
 class Input(Tensor):
-    """Where a `Graph` starts. `shape` leaves the batch out."""
+    """Where a `Graph` starts. `shape` leaves the batch out, and errors quote `name`."""
 
-    def __init__(self, shape: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[int], *, name: Option = None) -> None:
         super().__init__(None, (), arguments.integers("Input", "shape", shape))
+        self.name = arguments.optional_text("Input", "name", name)
+
+
+def upstream(
+    tensors: Sequence[Tensor], until: Callable[[Tensor], bool] = lambda tensor: False
+) -> list[Tensor]:
+    """These and all that they are made from, oldest first, looking no further than `until`."""
+    found, pending = set(tensors), list(tensors)
+    while pending:
+        tensor = pending.pop()
+        if not until(tensor):
+            pending += set(tensor._given) - found
+            found.update(tensor._given)
+    return sorted(found, key=lambda tensor: tensor._serial)
 
 
 class Weight(NamedTuple):
@@ -93,13 +120,13 @@ class Layer(arguments.Configured):
 
     def __init__(self, *, name: Option = None, backend: Option = None, **unknown: Any) -> None:
         if unknown:
-            hint = ": an activation is a layer of its own" if "activation" in unknown else ""
-            raise ArgumentError(f"{self._label} takes no argument {', '.join(unknown)}{hint}")
-        for argument, value in (("name", name), ("backend", backend)):
-            if value is not None and not (isinstance(value, str) and value):
-                raise ArgumentError(f"{self._label}: {argument} must be text, got {value!r}")
-        self.name = name
-        self.backend = backend
+            hint = "An activation is a layer of its own. " if "activation" in unknown else ""
+            known = ", ".join([*self._argument_names(), "name", "backend"])
+            raise ArgumentError(
+                f"{self._label} takes no argument {', '.join(unknown)}. {hint}It takes {known}"
+            )
+        self.name = arguments.optional_text(self._label, "name", name)
+        self.backend = arguments.optional_text(self._label, "backend", backend)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable":
@@ -113,8 +140,10 @@ class Layer(arguments.Configured):
         return Tensor(self, as_tensors(self._label, inputs), None)
 
     @property
-    def input(self) -> Tensor:
-        return self._built().tensor._inputs[0]
+    def input(self) -> Any:
+        """A tensor, or for a merge a list of them."""
+        given = self._built().tensor._given
+        return given[0] if len(given) == 1 else list(given)
 
     @property
     def output(self) -> Tensor:
@@ -161,7 +190,31 @@ class Layer(arguments.Configured):
         return type(self).__name__ + (f" {self.name!r}" if self.name else "")
 
     def _is_fixed(self, attribute: str) -> bool:
-        return attribute in ("name", "backend", *self.get_config())
+        return attribute in ("name", "backend", *self._argument_names())
+
+    @property
+    def _pool_to_undo(self) -> Layer | None:
+        """For max unpooling, the layer whose winners it reads."""
+        return getattr(self, "pool", None)
+
+    def _operands(self, given: Sequence[Tensor], earlier: Sequence[Tensor]) -> list[Tensor]:
+        """What one use reads. Unpooling adds the input and output of a use of its pool.
+
+        That is the latest use that fits: one that led to its input, or else any `earlier` one.
+        """
+        pool = self._pool_to_undo
+        if pool is None:
+            return list(given)
+        if len(given) != 1:
+            raise ShapeError(f"{self._label}: expected 1 input, got {len(given)}")
+        uses = [tensor for tensor in (*earlier, *upstream(given)) if tensor._layer is pool]
+        if not uses:
+            raise ShapeError(
+                f"{self._label}: its pool, {pool._label}, must be in the network and be applied "
+                "before it. A pool that came after it would form a cycle"
+            )
+        use = next((use for use in reversed(uses) if use.shape == given[0].shape), uses[-1])
+        return [given[0], use._given[0], use]
 
     def _infer(self, shapes: Sequence[Shape]) -> Shape:
         self._check_arity(len(shapes))

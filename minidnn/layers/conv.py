@@ -90,6 +90,10 @@ class _Conv(_Linear, Windowed):
             raise ShapeError(f"{self._label}: groups {groups} must divide filters {filters}")
         self.connection_table = None if connection_table is None else self._mask(connection_table)
 
+    def get_config(self) -> dict[str, Any]:
+        table = None if self.connection_table is None else self.connection_table.tolist()
+        return {**super().get_config(), "connection_table": table}
+
     def _mask(self, table: Any) -> Array:
         mask = np.array(table, dtype=None if isinstance(table, np.ndarray) else object)
         if mask.ndim != 2 or mask.shape[1] != self.filters:

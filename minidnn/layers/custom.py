@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -44,12 +45,15 @@ class CustomLayer(arguments.Recorded, Layer):
 
     def output_shape(self, *input_shapes: Shape) -> Sequence[int]:
         """Without the batch axis. By default, found by calling `forward` on ones."""
-        weights = self.initial_weights(np.random.default_rng(0), *input_shapes)
+        weights = self._draw(np.random.default_rng(0), input_shapes)
         arrays = [np.ones((2, *shape), np.float32) for shape in input_shapes]
         with np.errstate(all="ignore"):
             y, _ = self._forward([*arrays, *(np.asarray(array, np.float32) for array in weights)])
-        if y.shape[:1] != (2,):
-            raise ShapeError(f"{self._label}: forward turned a batch of 2 into shape {y.shape}")
+        if y.ndim < 2 or len(y) != 2:
+            raise ShapeError(
+                f"{self._label}: forward must keep the batch axis and at least one more, "
+                f"but it turned a batch of 2 into shape {y.shape}"
+            )
         return y.shape[1:]
 
     def _is_fixed(self, attribute: str) -> bool:
@@ -58,18 +62,38 @@ class CustomLayer(arguments.Recorded, Layer):
     def _check_arity(self, count: int) -> None:
         """Any number of inputs will do."""
 
+    @property
+    def _pool_to_undo(self) -> None:
+        return None
+
     def _output_shape(self, *shapes: Shape) -> Shape:
-        return arguments.integers(self._label, "the output shape", self.output_shape(*shapes))
+        """Kept, so that a user's `forward` is not probed again for each program."""
+        known: dict[tuple[Shape, ...], Shape] = vars(self).setdefault("_output_shapes", {})
+        if shapes not in known:
+            shape = self.output_shape(*shapes)
+            known[shapes] = arguments.integers(self._label, "the output shape", shape)
+        return known[shapes]
 
     def _weights(self, *shapes: Shape) -> list[Weight]:
-        def weight(index: int, shape: Shape) -> Weight:
-            def initial(rng: Generator, _: str) -> Array:
-                return np.asarray(self.initial_weights(rng, *shapes)[index])
+        drawn: list[Array] = []
 
-            return Weight(f"weight {index}", shape, initial)
+        def initial(index: int, rng: Generator, _: str) -> Array:
+            if index == 0:  # One call makes them all, since one may be derived from another.
+                drawn[:] = self._draw(rng, shapes)
+            return drawn[index]
 
-        examples = self.initial_weights(np.random.default_rng(0), *shapes)
-        return [weight(index, np.shape(array)) for index, array in enumerate(examples)]
+        return [
+            Weight(f"weight {index}", array.shape, functools.partial(initial, index))
+            for index, array in enumerate(self._draw(np.random.default_rng(0), shapes))
+        ]
+
+    def _draw(self, rng: Generator, shapes: Sequence[Shape]) -> list[Array]:
+        arrays = self.initial_weights(rng, *shapes)
+        if not isinstance(arrays, list | tuple) or not all(map(np.size, arrays)):
+            raise ArgumentError(
+                f"{self._label}: initial_weights must return a list of arrays, none of them empty"
+            )
+        return [np.asarray(array) for array in arrays]
 
     def _forward(self, arrays: Sequence[Array]) -> tuple[Array, Any]:
         result = self.forward(*arrays)
@@ -100,8 +124,10 @@ class CustomLayer(arguments.Recorded, Layer):
         arrays = [np.asarray(value) for value in values]
         found, expected = [array.shape for array in arrays], [buffer.shape for buffer in like]
         if found != expected or any(array.dtype.kind not in "fiub" for array in arrays):
+            described = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
             raise ShapeError(
-                f"{self._label}: {method} must return real arrays of shapes {expected}, got {found}"
+                f"{self._label}: {method} must return real arrays of shapes {expected}, "
+                f"got {described or 'none'}"
             )
         return arrays
 

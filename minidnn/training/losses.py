@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
 from minidnn import arguments, ops
 from minidnn.buffers import Array, Shape
-from minidnn.errors import ArgumentError, ShapeError
+from minidnn.errors import ArgumentError, ShapeError, StateError
 from minidnn.tape import Tape
 
 _Class = TypeVar("_Class", bound=type)
@@ -20,8 +21,16 @@ class Loss(arguments.Configured):
     _targets: ClassVar[Literal["classes", "flags", "values"]] = "values"
     _takes_logits: ClassVar[bool] = False
     _function: ClassVar[str]
-    _setting = 0.0
     ignore_index: int | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and not isinstance(self, CustomLoss):
+            raise StateError(f"{type(self).__name__}: {name} cannot change. Compile a new loss")
+        super().__setattr__(name, value)
+
+    @property
+    def _setting(self) -> float:
+        return 0.0
 
     @property
     def _metric(self) -> str:
@@ -43,13 +52,18 @@ class SoftmaxCrossEntropy(Loss):
 
     def __init__(self, label_smoothing: float = 0.0, ignore_index: int | None = None) -> None:
         owner = type(self).__name__
-        self.label_smoothing = self._setting = arguments.number(
+        self.label_smoothing = arguments.number(
             owner, "label_smoothing", label_smoothing, least=0, most=1
         )
         if ignore_index is not None:
-            self.ignore_index = arguments.integer(
+            ignore_index = arguments.integer(
                 owner, "ignore_index", ignore_index, -(2**31), 2**31 - 1
             )
+        self.ignore_index = ignore_index
+
+    @property
+    def _setting(self) -> float:
+        return self.label_smoothing
 
 
 class CrossEntropy(Loss):
@@ -74,7 +88,11 @@ class MAE(Loss):
     _function = "mae"
 
     def __init__(self, epsilon: float = 0.0) -> None:
-        self.epsilon = self._setting = arguments.number("MAE", "epsilon", epsilon, least=0)
+        self.epsilon = arguments.number("MAE", "epsilon", epsilon, least=0)
+
+    @property
+    def _setting(self) -> float:
+        return self.epsilon
 
 
 class CustomLoss(arguments.Recorded, Loss):
@@ -121,13 +139,15 @@ class _HostedLoss:
     ) -> list[Array]:
         name, (count, rows, channels) = type(self.loss).__name__, y.shape
         if target.dtype == np.int32:
-            target = np.eye(channels, dtype=y.dtype)[target]
+            target = (target[..., None] == np.arange(channels)).astype(y.dtype)
         if (weights != weights[:, :1]).any():
             raise ArgumentError(f"{name}: a custom loss takes one weight per sample, not per pixel")
         sample_weight, shape = weights[:, 0] * rows, (count, *self.shape)
-        losses = np.asarray(
-            self.loss.forward(y.reshape(shape).copy(), target.reshape(shape).copy())
-        )
+
+        def call(method: Callable[[Array, Array], Any]) -> Array:
+            return np.asarray(method(y.reshape(shape).copy(), target.reshape(shape).copy()))
+
+        losses = call(self.loss.forward)
         if losses.shape[:1] != (count,):
             raise ShapeError(
                 f"{name}: forward must return losses for {count} samples, got shape {losses.shape}"
@@ -135,9 +155,7 @@ class _HostedLoss:
         losses = losses.reshape(count, -1)
         results = [np.stack([losses.mean(axis=1) * sample_weight, scores[:, 1]], axis=1)]
         if scale is not None:
-            dy = np.asarray(
-                self.loss.backward(y.reshape(shape).copy(), target.reshape(shape).copy())
-            )
+            dy = call(self.loss.backward)
             if dy.shape != shape:
                 raise ShapeError(f"{name}: backward must return shape {shape}, got {dy.shape}")
             factor = scale * sample_weight / losses.shape[1]
@@ -162,8 +180,7 @@ def register_loss(cls: _Class) -> _Class:
 
 
 def as_loss(loss: Any) -> Loss:
-    return (
-        loss
-        if isinstance(loss, Loss)
-        else NAMES[arguments.choice("compile", "loss", loss, NAMES)]()
-    )
+    if isinstance(loss, Loss):
+        return loss
+    name = loss.lower() if isinstance(loss, str) else loss
+    return NAMES[arguments.choice("compile", "loss", name, NAMES)]()

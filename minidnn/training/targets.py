@@ -67,7 +67,7 @@ class Targets:
             raise DataError("sample_weight: every weight is 0, so there is nothing to learn")
 
     def weigh_classes(self, class_weight: Any, samples: Array | None) -> None:
-        """ "balanced" counts the classes among `samples`, or among all."""
+        """For "balanced", the classes are counted among `samples`, or among all."""
         binary = self.loss._targets == "flags" and self.channels == 1
         if self.loss._targets != "classes" and not binary:
             raise ArgumentError(f"class_weight needs a loss on classes, not {self.loss!r}")
@@ -131,10 +131,8 @@ class Targets:
             expected = "probabilities from 0 to 1"
             valid = (part >= 0) & (part <= 1)
             if valid.all() and self.loss._targets == "classes":
-                expected, part = (
-                    "rows of probabilities that sum to 1",
-                    self._converted(part).sum(-1),
-                )
+                expected = "rows of probabilities that sum to 1"
+                part = self._converted(part).sum(-1)
                 valid = np.abs(part - 1) <= PROBABILITY_SUM_TOLERANCE
         if not valid.all():
             sample, value = first_failure(start, part, valid)
