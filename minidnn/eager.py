@@ -42,15 +42,16 @@ class Pooler(NamedTuple):
         self, backend: Backend, x: Any, *, indices: bool = False, random: Array | None = None
     ) -> dict[str, Any]:
         """The output "y", and if asked a max pool's "indices". `random` means training mode."""
-        recipe = (_forward, self, tuple(x.shape), x.dtype, random is not None, indices)
-        return _compiled(backend, *recipe).run({"x": x}, random)
+        recipe = (self, tuple(x.shape), x.dtype, random is not None, indices)
+        return _compiled(backend, _forward, *recipe).run({"x": x}, random)
 
     def backward(
         self, backend: Backend, x: Any, saved: Mapping[str, Any], dy: Any, random: Array | None
     ) -> Any:
         """The gradient for `x`. `saved` needs "indices" for a max pool, and "y" for an LP pool."""
-        recipe = (_backward, self, tuple(x.shape), x.dtype, random is not None)
-        return _compiled(backend, *recipe).run({"x": x, "dy": dy, **saved}, random)["dx"]
+        recipe = (self, tuple(x.shape), x.dtype, random is not None)
+        arrays = {"x": x, "dy": dy, **saved}
+        return _compiled(backend, _backward, *recipe).run(arrays, random)["dx"]
 
 
 def scatter(backend: Backend, x: Any, indices: Any, plane: Shape) -> Any:

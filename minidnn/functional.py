@@ -304,5 +304,6 @@ def _check_indices(indices: Any, shape: Shape, plane: Shape) -> None:
         if not 0 <= index < cells:
             raise ShapeError(
                 f"max_unpool: indices holds the index {index}, out of range for output_size "
-                f"{plane}, which has {cells} cells (0 to {cells - 1})"
+                f"{plane}, which has {cells} cells (0 to {cells - 1}). "
+                "Pass the pooled input's shape as output_size"
             )

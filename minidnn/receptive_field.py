@@ -101,7 +101,7 @@ def _through_tables(tables: Connections, mask: Array) -> Array:
     for at, axis in enumerate(tables.axes):
         outputs = np.moveaxis(mask, at, 0)
         inputs = np.zeros((axis.length, *outputs.shape[1:]), bool)
-        for output in np.flatnonzero(outputs.reshape(axis.outputs, -1).any(axis=1)):
+        for output in np.flatnonzero(outputs.reshape(axis.outputs, -1).any(axis=1)).tolist():
             inputs[axis.out2in.at(output)] |= outputs[output]
         mask = np.moveaxis(inputs, 0, at)
     return mask

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,11 +27,15 @@ else:
 __all__ = ["MaxPool2d_NHWC", "Pooling"]
 
 
+@dataclass(frozen=True)
 class _HostMemory:
     """Lends CPU tensors to a backend, and its results to PyTorch, with no copy either way."""
 
-    def __init__(self, backend: str) -> None:
-        self.backend: Backend = get_backend(backend)
+    backend: Backend
+
+    @classmethod
+    def of(cls, x: torch.Tensor, backend: str) -> _HostMemory:
+        return cls(get_backend(backend))
 
     def array(self, tensor: torch.Tensor) -> Any:
         return tensor.detach().resolve_neg().numpy()
@@ -39,7 +44,7 @@ class _HostMemory:
         return torch.from_numpy(array)
 
 
-# By device type. A class here picks the backend and converts in both directions.
+# By device type. A class here picks the backend for a tensor, and converts in both directions.
 _MEMORIES = {"cpu": _HostMemory}
 
 
@@ -103,7 +108,7 @@ class Pooling(torch.nn.Module):
         y: torch.Tensor = _PoolFunction.apply(  # type: ignore[no-untyped-call]
             x.movedim(1, -1) if channels_first else x,
             self._pooler,
-            _MEMORIES[x.device.type](self.backend),
+            _MEMORIES[x.device.type].of(x, self.backend),
             random,
         )
         return y.movedim(-1, 1) if channels_first else y
