@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidnn import arguments, ops
+from minidnn.arrays import enough_memory
 from minidnn.backends import Backend, Runner, State
 from minidnn.buffers import Array, Buffer, Shape, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
-from minidnn.errors import OutOfMemoryError, ShapeError
+from minidnn.errors import ShapeError
 from minidnn.layers.base import Layer
 
 CACHED_PROGRAMS = 32
+Recipe = tuple[Any, ...]  # The arguments of a function that builds a program.
 
 
 class Pooler(NamedTuple):
@@ -42,14 +44,14 @@ class Pooler(NamedTuple):
         self, backend: Backend, x: Any, *, indices: bool = False, random: Array | None = None
     ) -> dict[str, Any]:
         """The output "y", and if asked a max pool's "indices". `random` means training mode."""
-        recipe = (self, tuple(x.shape), x.dtype, random is not None, indices)
+        recipe: Recipe = (self, tuple(x.shape), x.dtype, random is not None, indices)
         return _compiled(backend, _forward, *recipe).run({"x": x}, random)
 
     def backward(
         self, backend: Backend, x: Any, saved: Mapping[str, Any], dy: Any, random: Array | None
     ) -> Any:
         """The gradient for `x`. `saved` needs "indices" for a max pool, and "y" for an LP pool."""
-        recipe = (self, tuple(x.shape), x.dtype, random is not None)
+        recipe: Recipe = (self, tuple(x.shape), x.dtype, random is not None)
         arrays = {"x": x, "dy": dy, **saved}
         return _compiled(backend, _backward, *recipe).run(arrays, random)["dx"]
 
@@ -74,10 +76,8 @@ class _Compiled:
         if x.shape[0] == 0:  # Made from x, so that the results are on its device.
             results = {name: x.astype(buffer.dtype) for name, buffer in self.outputs.items()}
         else:
-            try:
+            with enough_memory("pooling"):
                 results = self._run(arrays, random)
-            except MemoryError as error:
-                raise OutOfMemoryError(f"out of memory ({error}): pool a smaller batch") from None
         return {name: array.reshape(x.shape[0], *self.shape) for name, array in results.items()}
 
     def _run(self, arrays: Mapping[str, Any], random: Array | None) -> dict[str, Any]:

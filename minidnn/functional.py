@@ -18,7 +18,7 @@ from minidnn.arrays import as_array
 from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Shape
-from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.errors import ArgumentError, BackendError, DataError, ShapeError
 from minidnn.layers import pooling
 from minidnn.layers.windows import Size
 from minidnn.topology import DATA_FORMATS
@@ -243,7 +243,14 @@ class _Call:
 
 def _accept(what: str, value: Any, backend: Backend) -> Any:
     on_device = backend.adopt(value)
-    return np.asarray(as_array(what, value)) if on_device is None else as_array(what, on_device)
+    if on_device is not None:
+        return as_array(what, on_device)
+    if hasattr(value, "__cuda_array_interface__"):
+        raise BackendError(
+            f"{what} is on a GPU, which the {backend.name} backend cannot read: "
+            "pass backend='cupy', or copy it to the host"
+        )
+    return np.asarray(as_array(what, value))
 
 
 def _computed_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

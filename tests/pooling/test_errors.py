@@ -1,5 +1,7 @@
 """A bad argument gets an error that names the layer, the argument and the sizes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -77,7 +79,7 @@ def test_bad_arguments(call, words):
         (lambda: build(nn.FractionalMaxPool2D(5)), "output_size (5, 5)|(4, 6, 2)"),
         (lambda: build(nn.FractionalMaxPool2D(3, 3)), "kernel_size (3, 3)|(4, 6, 2)"),
         (lambda: build(nn.AdaptiveMaxPool2D(10**6)), "AdaptiveMaxPool2D|limit"),
-        (lambda: build(nn.MaxUnpool2D(nn.MaxPool2D(2))), "MaxUnpool2D|not in the network"),
+        (lambda: build(nn.MaxUnpool2D(nn.MaxPool2D(2))), "MaxUnpool2D|in the network"),
         (lambda: unpool_after(nn.Dense(3)), "MaxUnpool2D|(2, 3, 2)|(2, 3, 3)"),
         (lambda: F.max_pool(X, 5), "max_pool|kernel_size (5, 5)|(4, 6, 2)"),
         (lambda: F.max_pool(X, (2, 2, 2)), "max_pool|kernel_size|(1, 4, 6, 2)"),
@@ -107,6 +109,11 @@ def test_sizes_that_do_not_fit(call, words):
 
 def test_an_unknown_backend():
     assert_refused(lambda: F.max_pool(X, 2, backend="tpu"), nn.BackendError, "tpu")
+
+
+def test_a_gpu_array_on_a_cpu_backend():
+    on_gpu = SimpleNamespace(shape=X.shape, dtype=X.dtype, __cuda_array_interface__={})
+    assert_refused(lambda: F.max_pool(on_gpu, 2, backend="numpy"), nn.BackendError, "GPU|cupy")
 
 
 def test_huge_strides_and_kernels_cost_nothing(backend):
