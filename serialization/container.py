@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 import struct
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from minidnn.errors import ModelFileError
@@ -20,6 +21,7 @@ MAX_FILE_BYTES = 1 << 34
 # The magic, the version, the length of the file, and the length of its msgpack part.
 HEADER = struct.Struct("<8sIQI")
 CHECKSUM_BYTES = 32
+_CHUNK_BYTES = 1 << 23
 
 
 def write(path: files.Path, value: Any) -> None:
@@ -32,10 +34,7 @@ def write(path: files.Path, value: Any) -> None:
     except ModelFileError as error:
         raise ModelFileError(f"cannot save {name}: {error}") from None
     header = HEADER.pack(MAGIC, VERSION, length, len(structure))
-    checksum = hashlib.sha256(header + structure)
-    for array in arrays:
-        checksum.update(array)
-    files.atomic_write(name, header, structure, *arrays, checksum.digest())
+    files.atomic_write(name, header, structure, *arrays, _checksum(header, [structure, *arrays]))
 
 
 def read(path: files.Path) -> Any:
@@ -61,11 +60,13 @@ def _verified_parts(file: BinaryIO) -> tuple[memoryview, memoryview]:
         )
     _check_limit(length)
 
-    rest = memoryview(file.read(length - HEADER.size))
-    body, checksum = rest[:-CHECKSUM_BYTES], hashlib.sha256(header)
-    checksum.update(body)
-    if checksum.digest() != rest[-CHECKSUM_BYTES:]:
-        raise ModelFileError("the file is damaged: its checksum does not match")
+    body_length = length - HEADER.size - CHECKSUM_BYTES
+    if body_length > _CHUNK_BYTES:  # Checked piecewise first, so that refusing it takes no memory.
+        sizes = (min(_CHUNK_BYTES, left) for left in range(body_length, 0, -_CHUNK_BYTES))
+        _verify(header, map(file.read, sizes), file)
+        file.seek(HEADER.size)
+    body = memoryview(file.read(body_length))
+    _verify(header, [body], file)
     if version > VERSION:
         raise ModelFileError(
             f"its format version {version} is newer than this minidnn reads (up to {VERSION}): "
@@ -76,6 +77,18 @@ def _verified_parts(file: BinaryIO) -> tuple[memoryview, memoryview]:
     if structure_length > len(body):
         raise ModelFileError(f"its structure of {structure_length:,} bytes overruns the file")
     return body[:structure_length], body[structure_length:]
+
+
+def _checksum(header: bytes, parts: Iterable[bytes | memoryview]) -> bytes:
+    checksum = hashlib.sha256(header)
+    for part in parts:
+        checksum.update(part)
+    return checksum.digest()
+
+
+def _verify(header: bytes, parts: Iterable[bytes | memoryview], file: BinaryIO) -> None:
+    if _checksum(header, parts) != file.read(CHECKSUM_BYTES):
+        raise ModelFileError("the file is damaged: its checksum does not match")
 
 
 def _check_limit(length: int) -> None:

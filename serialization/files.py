@@ -106,7 +106,7 @@ def _check_regular(status: os.stat_result) -> None:
 
 def _target(name: str) -> tuple[str, os.stat_result | None]:
     """The real path to write, and the status of the file that is there already."""
-    if not os.path.basename(name):
+    if os.path.basename(name) in ("", os.curdir, os.pardir):
         raise OSError(errno.EISDIR, "it names a folder")
     target = os.path.realpath(name)
     try:
@@ -117,7 +117,8 @@ def _target(name: str) -> tuple[str, os.stat_result | None]:
             raise OSError(errno.ENOENT, f"the folder {folder} does not exist") from None
         return target, None
     _check_regular(previous)
-    if not os.access(target, os.W_OK):  # Renaming would get round the file's own protection.
+    # Renaming would get round the file's own protection.
+    if not os.access(target, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
         raise OSError(errno.EACCES, "it is read-only")
     return target, previous
 

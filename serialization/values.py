@@ -51,7 +51,7 @@ def decode(structure: memoryview, data: memoryview) -> Any:
     except ModelFileError:
         raise
     except (ValueError, msgpack.UnpackException) as error:
-        raise ModelFileError(f"its structure is not valid msgpack ({error!r:.100})") from None
+        raise ModelFileError(f"its structure is malformed ({error!r:.100})") from None
     spare = len(structure) - decoder.unpacker.tell() + len(decoder.data)
     if spare:
         raise ModelFileError(f"it holds {spare:,} bytes that nothing uses")
@@ -71,11 +71,19 @@ class _Walk:
 
     def enter(self, items: int, depth: int) -> None:
         """Account for a list or map before any of its items is handled."""
+        self._add(items)
+        if depth >= MAX_DEPTH:
+            raise ModelFileError(f"its nesting is past the limit of {MAX_DEPTH} levels")
+
+    def enter_array(self, shape: tuple[int, ...]) -> None:
+        """An empty array takes no bytes, yet a loop over its rows takes time and memory."""
+        if 0 in shape:
+            self._add(math.prod(shape[: shape.index(0)]))
+
+    def _add(self, items: int) -> None:
         self._count += items
         if self._count > MAX_VALUES:
             raise ModelFileError(f"it is past the limit of {MAX_VALUES:,} values outside arrays")
-        if depth >= MAX_DEPTH:
-            raise ModelFileError(f"its nesting is past the limit of {MAX_DEPTH} levels")
 
 
 class _Encoder(_Walk):
@@ -113,6 +121,7 @@ class _Encoder(_Walk):
         code = _CODES.get(value.dtype.newbyteorder("<")) if value.dtype.kind in "biuf" else None
         if code is None or value.ndim > MAX_AXES:
             raise _unsavable(path, f"an array of {value.dtype} with {value.ndim} axes")
+        self.enter_array(value.shape)
         payload = code + struct.pack(f"<{value.ndim}Q", *value.shape)
         extension = SCALAR if isinstance(value, np.generic) else ARRAY
         self._append(self.packer.pack(msgpack.ExtType(extension, payload)))
@@ -192,6 +201,7 @@ class _Decoder(_Walk):
         if dtype is None or odd or axes > (MAX_AXES if extension == ARRAY else 0):
             raise ModelFileError(f"an array has a bad dtype or shape: {payload[:40]!r}")
         shape = struct.unpack(f"<{axes}Q", payload[2:])
+        self.enter_array(shape)
         size = math.prod(shape) * dtype.itemsize
         if size > len(self.data):
             raise ModelFileError(

@@ -10,8 +10,8 @@ from minidnn import serialization
 from minidnn.errors import BackendError, MinidnnError, ModelFileError, OutOfMemoryError
 from minidnn.model_file.reading import from_document
 from minidnn.model_file.writing import to_document
-from minidnn.network import Snapshot
 from minidnn.serialization.files import Path, file_name
+from minidnn.snapshot import Snapshot
 
 _Built = TypeVar("_Built")
 

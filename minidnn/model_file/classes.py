@@ -23,7 +23,7 @@ class Family(NamedTuple):
 
     def describe(self, instance: Any) -> dict[str, Any]:
         cls = type(instance)
-        if not self._holds(cls):
+        if not self.registry.holds(cls):
             name = getattr(instance, "__name__", cls.__name__)
             raise ModelFileError(f"the {self.noun} {name} is not registered: {self.remedy}")
         return {"type": cls.__name__, "config": dict(instance.get_config())}
@@ -38,7 +38,7 @@ class Family(NamedTuple):
                 f"Upgrade minidnn if the file is from a newer one, or {self.remedy}"
             )
         for key in config:
-            if type(key) is not str or key in ("name", "backend", *given):
+            if type(key) is not str or key in given:
                 raise fields.refusal(f"{place}.config", f"the arguments of {name}", key)
         try:
             # The copy is the object's own, and does not keep the whole file in memory.
@@ -49,13 +49,6 @@ class Family(NamedTuple):
             raise ModelFileError(
                 f"{place}: {name} cannot be made from its arguments: {error!r}"
             ) from error
-
-    def _holds(self, cls: type) -> bool:
-        known = self.registry.get(cls.__name__)
-        return known is not None and (known.__module__, known.__qualname__) == (
-            cls.__module__,
-            cls.__qualname__,
-        )
 
 
 def _construct(cls: Any, arguments: dict[str, Any]) -> Any:

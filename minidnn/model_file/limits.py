@@ -4,23 +4,37 @@ from __future__ import annotations
 
 from minidnn.errors import MinidnnError, ModelFileError
 from minidnn.layers.base import Tensor
+from minidnn.layers.pooling import _Pool
+from minidnn.layers.unpooling import _Spread
 from minidnn.topology import Blueprint, Topology
 
 MAX_USES = 10_000
 MAX_CONNECTIONS = 50_000
-MAX_LINKED_USES = 100
+MAX_LINKED_USES = 100  # Each searches the graph for its pool.
 MAX_TABLE_CELLS = 1 << 24
 MAX_COUNTER = 2**63 - 1
 
 
 def bounded_topology(blueprint: Blueprint, data_format: str) -> Topology:
-    """Every shape of the network, found without allocating its weights."""
+    """Every shape of the network, found without allocating weights or tables."""
     inputs = [Tensor(None, (), shape) for shape in blueprint.input_shapes]
     for tensor in inputs:
         tensor._data_format = data_format
     try:
-        return Topology(inputs, blueprint.apply(inputs), data_format)
+        topology = Topology(inputs, blueprint.apply(inputs), data_format)
     except MinidnnError:
         raise
     except Exception as error:  # A user's layer may raise anything.
         raise ModelFileError(f"the layers do not fit together: {error!r}") from error
+
+    cells = sum(
+        node._layer._table_cells(node._inputs[0].shape)
+        for node in topology.nodes
+        if isinstance(node._layer, _Pool | _Spread)
+    )
+    if cells > MAX_TABLE_CELLS:
+        raise ModelFileError(
+            f"its connection tables would take {cells:,} cells, "
+            f"past the limit of {MAX_TABLE_CELLS:,}"
+        )
+    return topology

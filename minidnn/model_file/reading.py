@@ -16,7 +16,7 @@ from minidnn.layers.base import Layer, Weight
 from minidnn.model_file import fields, limits
 from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
 from minidnn.model_file.writing import PREPROCESSING
-from minidnn.network import Snapshot
+from minidnn.snapshot import Snapshot
 from minidnn.topology import DATA_FORMATS, Blueprint, Topology
 from minidnn.training.losses import Loss
 from minidnn.training.optimizers import Optimizer
@@ -100,7 +100,10 @@ def _blueprint(document: Entry, entries: list[Entry], sequential: bool) -> Bluep
     linked = sum(bool(links[layer]) for layer, _ in uses)
     if linked > limits.MAX_LINKED_USES:
         raise fields.refusal("uses", f"at most {limits.MAX_LINKED_USES} of max unpooling", linked)
-    return Blueprint(_layers(entries), shapes, uses, outputs)
+    layers: list[Layer] = []
+    for entry in entries:
+        layers.append(_layer(entry, layers))
+    return Blueprint(layers, shapes, uses, outputs)
 
 
 def _shape(place: str, sizes: Any) -> Shape:
@@ -119,18 +122,11 @@ def _use(place: str, use: Any, layers: int, earlier_values: int) -> tuple[int, l
     return fields.integer(f"the layer of {place}", layer, 0, layers - 1), reads
 
 
-def _layers(entries: list[Entry]) -> list[Layer]:
-    """Layers with no links are made first, and only they can be linked to."""
-    plain = {at: _layer(at, entry, {}) for at, entry in enumerate(entries) if not entry["links"]}
-    return [plain.get(at) or _layer(at, entry, plain) for at, entry in enumerate(entries)]
-
-
-def _layer(index: int, entry: Entry, targets: dict[int, Layer]) -> Layer:
-    place = f"layers[{index}]"
-    for argument, number in entry["links"].items():
-        if argument != "pool" or type(number) is not int or number not in targets:
-            raise fields.refusal(f"{place}.links", "the number of a pool", entry["links"])
-    links = {argument: targets[number] for argument, number in entry["links"].items()}
+def _layer(entry: Entry, earlier: list[Layer]) -> Layer:
+    place, links = f"layers[{len(earlier)}]", {}
+    if entry["links"]:
+        number = fields.record(f"{place}.links", entry["links"], ["pool"])["pool"]
+        links["pool"] = earlier[fields.integer(f"{place}.links.pool", number, 0, len(earlier) - 1)]
     layer: Layer = LAYER.make(place, entry, **links)
     layer.name = _name(f"{place}.name", entry["name"])
     layer.backend = (
@@ -162,8 +158,6 @@ def _state(
         for spec, array, pair in zip(specs, arrays, pairs, strict=True):
             place = f"{layer._label} {spec.name}"
             weights.append(_array(place, array, spec.shape, dtype))
-            if not np.isfinite(array).all():
-                raise ModelFileError(f"{place}: expected finite values, found NaN or infinity")
             _check_moments(f"the moments of {place}", pair, spec, dtype)
             if not spec.is_statistic:
                 trained.append((array.size, pair))
@@ -187,6 +181,8 @@ def _array(place: str, value: Any, shape: Shape, dtype: str) -> Array:
             f"{place}: expected {dtype} of shape {shape}, "
             f"found {value.dtype.name} of shape {value.shape}"
         )
+    if not np.isfinite(value).all():
+        raise ModelFileError(f"{place}: expected finite values, found NaN or infinity")
     return value
 
 
@@ -194,11 +190,10 @@ def _check_moments(place: str, pair: Any, spec: Weight, dtype: str) -> None:
     first, second = fields.listed(place, pair, 2, 2)
     if spec.is_statistic and not (first is None and second is None):
         raise ModelFileError(f"{place}: a running statistic has none")
-    if first is not None and not np.isfinite(_array(place, first, spec.shape, dtype)).all():
-        raise ModelFileError(f"{place}: the first is not finite")
-    # The square of a finite gradient can overflow, and training goes on, so infinity is allowed.
-    if second is not None and not (_array(place, second, spec.shape, dtype) >= 0).all():
-        raise ModelFileError(f"{place}: the second is negative or NaN")
+    if first is not None:
+        _array(place, first, spec.shape, dtype)
+    if second is not None and _array(place, second, spec.shape, dtype).min() < 0:
+        raise ModelFileError(f"{place}: the second has negative values")
 
 
 # Training.
@@ -221,10 +216,7 @@ def _training(value: Any, outputs: int) -> tuple[Optimizer | None, list[Loss], l
 
 
 def _floats(place: str, value: Any, count: int) -> list[float]:
-    for item in fields.listed(place, value, count, count):
-        if not math.isfinite(fields.typed(place, item, float)):
-            raise fields.refusal(place, "finite numbers", item)
-    return list(value)
+    return [fields.typed(place, item, float) for item in fields.listed(place, value, count, count)]
 
 
 def _cursor(value: Any, losses: int) -> Cursor:
@@ -245,6 +237,11 @@ def _cursor(value: Any, losses: int) -> Cursor:
         fields.integer("cursor.batch", cursor.batch, 0, -(-samples // batch_size))
     if fields.typed("cursor.sums", entry["sums"], list):
         cursor.sums = _floats("cursor.sums", entry["sums"], SUMS * losses)
+        for start in range(0, len(cursor.sums), SUMS):
+            # Training goes on after a metric overflows, so that one may be anything.
+            loss, _, *counts = cursor.sums[start : start + SUMS]
+            if not (math.isfinite(loss) and all(0 <= count < math.inf for count in counts)):
+                raise fields.refusal("cursor.sums", "a finite loss and counts", cursor.sums)
     if cursor.step and not losses:
         raise ModelFileError(f"cursor.step is {cursor.step}, but there is no optimizer")
     return cursor

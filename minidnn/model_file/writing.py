@@ -11,9 +11,10 @@ import numpy as np
 from minidnn.buffers import Array
 from minidnn.errors import ModelFileError
 from minidnn.layers.base import Layer
+from minidnn.layers.conv import _Conv
 from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
 from minidnn.model_file.limits import bounded_topology
-from minidnn.network import Snapshot
+from minidnn.snapshot import Snapshot
 
 # How `classify` fits an image to the input shape. Another rule would get another name.
 PREPROCESSING = "bilinear"
@@ -46,6 +47,8 @@ def _layer(layer: Layer, numbers: dict[Layer, int]) -> dict[str, Any]:
             if value not in numbers:
                 raise ModelFileError(f"{layer._label}: {argument} is a layer outside the network")
             links[argument] = numbers[entry["config"].pop(argument)]
+    if isinstance(layer, _Conv):  # As an array, whose size is not limited as a list's is.
+        entry["config"]["connection_table"] = layer.connection_table
     return entry | {
         "links": links,
         "name": layer.name and str(layer.name),
