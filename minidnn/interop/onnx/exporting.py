@@ -1,0 +1,175 @@
+"""Turns a network into an ONNX model."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+import minidnn
+from minidnn import layers
+from minidnn.classify import PIXEL_RANGE
+from minidnn.errors import ModelFileError
+from minidnn.interop.onnx import export_pooling, orders, records  # noqa: F401
+from minidnn.interop.onnx.export_layers import UNIFORM, flatten_in_place
+from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer
+from minidnn.layers.base import Layer, Tensor
+from minidnn.network import Network
+from minidnn.serialization import atomic_write
+from minidnn.topology import Topology
+from minidnn.training.losses import CrossEntropy, SigmoidCrossEntropy
+
+# The first opset with Gelu, and its file version. ONNX Runtime runs them from 1.17.
+OPSET, IR_VERSION = 20, 9
+MAX_BYTES = 2**31 - 1  # Of a protocol buffer.
+
+
+def export(net: Network, path: str, probabilities: bool) -> None:
+    refused = [layer._label for layer in net.layers if kind(layer) not in EXPORTERS]
+    if refused:
+        raise ModelFileError(f"{path}: ONNX cannot express these layers: {', '.join(refused)}")
+    if 4 * sum(array.size for array in net.get_weights()) > MAX_BYTES:
+        raise ModelFileError(f"{path}: the weights exceed the 2 GB that one ONNX file can hold")
+    model = _Export(net).model(probabilities)
+    atomic_write(path, model.SerializeToString())
+
+
+def kind(layer: Layer | None) -> str:
+    """The built-in class that the layer is or extends, without its rank; empty for none."""
+    built_in = [getattr(layers, name) for name in layers.__all__]
+    name = next((cls.__name__ for cls in type(layer).__mro__ if cls in built_in), "")
+    return re.sub(r"\dD$", "", name)
+
+
+class _Export:
+    def __init__(self, net: Network) -> None:
+        self.net = net
+        self.topology: Topology = net._engine.topology
+        self.input_names = _numbered("input", len(self.topology.inputs))
+        self.output_names = _numbered("output", len(self.topology.outputs))
+        self.writer = Writer([*self.input_names, *self.output_names])
+        self.records: list[records.Record] = []
+        self.values = {
+            tensor: Value(name, tensor.shape, self._outer_order(tensor))
+            for name, tensor in zip(self.input_names, self.topology.inputs, strict=True)
+        }
+
+    def model(self, probabilities: bool) -> onnx.ModelProto:
+        for tensor in self.topology.nodes:
+            self._write_layer(tensor)
+        results = [self._result(at, probabilities) for at in range(len(self.output_names))]
+        self._name_outputs(results)
+        graph = onnx.helper.make_graph(
+            self.writer.nodes,
+            type(self.net).__name__,
+            list(map(self._declared, self.input_names, self.topology.inputs)),
+            list(map(self._declared, self.output_names, self.topology.outputs)),
+            list(self.writer.constants.values()),
+        )
+        model = onnx.helper.make_model(
+            graph,
+            opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+            ir_version=IR_VERSION,
+            producer_name="minidnn",
+            producer_version=minidnn.__version__,
+        )
+        onnx.helper.set_model_props(model, self._notes())
+        return model
+
+    def _write_layer(self, tensor: Tensor) -> None:
+        layer, writer = tensor._layer, self.writer
+        assert layer is not None
+        inputs = [self.values[read] for read in tensor._inputs]
+        writer.scope, writer.output_shape = str(layer.name), tensor.shape
+        start = len(writer.nodes)
+        if kind(layer) == "Flatten" and len(inputs[0].shape) > 1 and self._feeds_only_dense(tensor):
+            y = flatten_in_place(writer, inputs[0])
+        else:
+            y = EXPORTERS[kind(layer)](writer, layer, *inputs)
+        self.values[tensor] = y
+
+        wrote_nodes, has_weights = len(writer.nodes) > start, bool(self.topology.weights[layer])
+        built_in = getattr(layers, type(layer).__name__, None) is type(layer)
+        if (
+            wrote_nodes
+            and built_in
+            and layer._arity == 1
+            and not has_weights
+            and y.features is None
+        ):
+            config = {key: value for key, value in layer.get_config().items() if key != "pool"}
+            record = records.Record(
+                layer=type(layer).__name__,
+                name=writer.scope,
+                config=config,
+                inputs=[x.name for x in inputs[::2]],
+                input_order=inputs[0].order,
+                output_order=y.order,
+                start=start,
+                stop=len(writer.nodes),
+                checksum=0,  # Known once the outputs have their names.
+            )
+            self.records.append(record)
+
+    def _feeds_only_dense(self, tensor: Tensor) -> bool:
+        return tensor not in self.topology.outputs and all(
+            kind(reader._layer) == "Dense"
+            or (kind(reader._layer) in UNIFORM and self._feeds_only_dense(reader))
+            for reader in self.topology.nodes
+            if tensor in reader._inputs
+        )
+
+    def _result(self, index: int, probabilities: bool) -> str:
+        writer, tensor = self.writer, self.topology.outputs[index]
+        writer.scope, writer.output_shape = self.output_names[index], tensor.shape
+        y = writer.arrange(self.values[tensor], self._outer_order(tensor))
+        loss = self.net.loss[index] if isinstance(self.net.loss, list) else self.net.loss
+        last = tensor
+        while kind(last._layer) in ("Flatten", "Reshape"):
+            last = last._inputs[0]
+        is_final = kind(last._layer) in ("Softmax", "Sigmoid") or isinstance(loss, CrossEntropy)
+        if not probabilities or is_final:
+            return y.name
+        if tensor.shape[-1] == 1 or isinstance(loss, SigmoidCrossEntropy):
+            return writer.node("Sigmoid", y.name)
+        return writer.node("Softmax", y.name, axis=y.axis())
+
+    def _name_outputs(self, results: Sequence[str]) -> None:
+        """Rename each result, or copy it if its present name is needed."""
+        nodes = self.writer.nodes
+        needed = {name for node in nodes for name in node.input}
+        needed.update(name for record in self.records for name in record.inputs)
+        producers = {node.output[0]: node for node in nodes}
+        for result, name in zip(results, self.output_names, strict=True):
+            if result in producers and result not in needed and results.count(result) == 1:
+                producers[result].output[0] = name
+            else:
+                nodes.append(onnx.helper.make_node("Identity", [result], [name], name))
+
+    def _notes(self) -> dict[str, str]:
+        def sealed(record: records.Record) -> records.Record:
+            run = self.writer.nodes[record.start : record.stop]
+            return record._replace(checksum=records.checksum(run, self.writer.constants))
+
+        notes = {
+            records.CLASS_NAMES: self.net.class_names,
+            records.LAYER_RECORDS: [sealed(record)._asdict() for record in self.records],
+        }
+        written = {key: json.dumps(value) for key, value in notes.items() if value}
+        if PIXEL_RANGE in self.net.metadata:
+            written[PIXEL_RANGE] = json.dumps(np.asarray(self.net.metadata[PIXEL_RANGE]).tolist())
+        return {records.DATA_FORMAT: self.net.data_format, **written}
+
+    def _outer_order(self, tensor: Tensor) -> orders.Order:
+        return orders.of_format(self.topology.data_format, len(tensor.shape))
+
+    def _declared(self, name: str, tensor: Tensor) -> onnx.ValueInfoProto:
+        shape: list[str | int] = ["batch", *self.topology.outer_shape(tensor)]
+        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+
+
+def _numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
