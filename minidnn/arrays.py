@@ -4,15 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from minidnn.backends import Backend
 from minidnn.buffers import Array, Shape
-from minidnn.errors import DataError, ShapeError
+from minidnn.errors import DataError, OutOfMemoryError, ShapeError
 
 SCAN_ELEMENTS = 1 << 16
+REAL_KINDS = "fiub"
+
+
+@contextmanager
+def enough_memory(what: str) -> Iterator[None]:
+    """Says what ran out of memory. Works as a decorator."""
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"not enough memory for {what} ({str(error) or 'an allocation failed'}): "
+            "use fewer samples at once, smaller inputs or a smaller network"
+        ) from None
 
 
 def as_array(what: str, value: Any) -> Any:
@@ -27,7 +43,7 @@ def as_array(what: str, value: Any) -> Any:
                 value = np.asarray(value)
             except (ValueError, TypeError, RuntimeError) as error:
                 raise ShapeError(f"{what}: not a rectangular array of numbers: {error}") from None
-    if value.dtype.kind not in "fiub":
+    if value.dtype.kind not in REAL_KINDS:
         raise DataError(f"{what}: expected real numbers, got an array of {value.dtype}")
     return value
 
@@ -45,8 +61,9 @@ def as_list(what: str, value: Any, ranks: Sequence[int]) -> list[Any]:
 
 def as_batches(what: str, value: Any, shapes: Sequence[Shape], backend: Backend) -> list[Any]:
     """Arrays of equal length, holding samples of the given shapes."""
-    if type(value) is np.ndarray and len(shapes) == 1 and value.shape[1:] == shapes[0]:
-        return [as_array(what, value)]  # The usual case, which matters for single images.
+    plain = type(value) is np.ndarray and value.dtype.kind in REAL_KINDS
+    if plain and len(shapes) == 1 and value.shape[1:] == shapes[0]:
+        return [value]  # The usual case, which matters for single images.
     arrays = as_list(what, value, [len(shape) + 1 for shape in shapes])
     for index, shape in enumerate(shapes):
         label = what if len(shapes) == 1 else f"{what}[{index}]"
@@ -74,8 +91,11 @@ def check_finite(what: str, array: Any, dtype: np.dtype[Any]) -> None:
     if array.dtype.kind != "f":
         return
     for start, part in parts(array):
-        with np.errstate(over="ignore"):
-            finite = np.isfinite(part.astype(dtype, copy=False))
+        if part.itemsize > dtype.itemsize:
+            with np.errstate(over="ignore"):
+                finite = np.isfinite(part.astype(dtype))
+        else:
+            finite = np.isfinite(part)
         if not finite.all():
             sample, value = first_failure(start, part, finite)
             raise DataError(

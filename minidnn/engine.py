@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidnn import ops
-from minidnn.arrays import as_batches
+from minidnn.arrays import as_batches, enough_memory
 from minidnn.backends import Backend, Runner
 from minidnn.backends.registry import get_backend
-from minidnn.buffers import Array, Shape
+from minidnn.buffers import Array
 from minidnn.compiler.lowering import Lowering
 from minidnn.compiler.pinning import pin
-from minidnn.errors import OutOfMemoryError, ShapeError, StateError
+from minidnn.errors import ShapeError, StateError
 from minidnn.parameters import Parameters
 from minidnn.topology import Topology
 
@@ -26,6 +27,7 @@ CACHED_PROGRAMS = 8
 # Inference takes this many samples at once, or fewer if one activation would pass CHUNK_ELEMENTS.
 CHUNK_SAMPLES = 256
 CHUNK_ELEMENTS = 1 << 24
+Key = int | tuple[Any, ...]  # Identifies a program.
 
 
 @dataclass
@@ -45,31 +47,23 @@ class Cursor:
 
     def random(self, first_sample: int = 0) -> Array:
         """The `random` feed: SplitMix64 of the seed and the counter."""
-        mask = 2**64 - 1
+        mask = 0xFFFFFFFFFFFFFFFF
         bits = (self.seed * 0xD1342543DE82EF95 + (self.draws + 1) * 0x9E3779B97F4A7C15) & mask
         bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & mask
         bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & mask
         return np.array([bits >> 32, first_sample], np.uint32)
 
 
-@contextlib.contextmanager
-def enough_memory(what: str) -> Iterator[None]:
-    """Says what ran out of memory. Works as a decorator."""
-    try:
-        yield
-    except OutOfMemoryError:
-        raise
-    except MemoryError as error:
-        raise OutOfMemoryError(
-            f"not enough memory for {what} ({str(error) or 'an allocation failed'}): "
-            "use fewer samples at once, smaller inputs or a smaller network"
-        ) from None
+class _Pool(list[Runner]):
+    """The idle runners of one program."""
+
+    last_used = 0
 
 
 class _Pending(NamedTuple):
     """A forward pass that `backward` can continue."""
 
-    key: Hashable
+    pool: _Pool
     runner: Runner
     batch: int
     version: int
@@ -82,6 +76,7 @@ class Engine:
         self.input_shapes = [topology.outer_shape(tensor) for tensor in topology.inputs]
         self.output_shapes = [topology.outer_shape(tensor) for tensor in topology.outputs]
         self.input_names = [f"x{index}" for index in range(len(topology.inputs))]
+        self._outputs = [(f"y{at}", (-1, *shape)) for at, shape in enumerate(self.output_shapes)]
         largest = max(math.prod(tensor.shape) for tensor in (*topology.inputs, *topology.nodes))
         self.chunk = min(max(CHUNK_ELEMENTS // largest, 1), CHUNK_SAMPLES)
         self._pinned = {
@@ -89,7 +84,8 @@ class Engine:
             for layer in topology.layers
             if layer.backend is not None
         }
-        self._idle: dict[Hashable, list[Runner]] = {}
+        self._idle: dict[Key, _Pool] = {}
+        self._clock = itertools.count(1)
         self._pending: _Pending | None = None
 
     @enough_memory("the weights")
@@ -110,16 +106,19 @@ class Engine:
         return backend.compile(pin(program, pinned), self.parameters.state)
 
     def run(
-        self, key: Hashable, build: Callable[[], ops.Program], feeds: dict[str, Any]
+        self, key: Key, build: Callable[[], ops.Program], feeds: dict[str, Any]
     ) -> dict[str, Any]:
         """Run the program that `key` identifies. Concurrent calls each get their own runner."""
-        runner, results = self._start(key, build, feeds)
-        self._give_back(key, runner)
+        pool, runner = self._borrow(key, build)
+        results = runner.run(feeds)
+        pool.append(runner)  # Not after a failure, which may have left it in any state.
         return results
 
     def input_feeds(self, arrays: Sequence[Any], rows: slice | Array) -> dict[str, Any]:
-        take, dtype = self.parameters.backend.take, self.parameters.dtype
-        return {name: take(arrays[at], rows, dtype) for at, name in enumerate(self.input_names)}
+        parameters, feeds = self.parameters, {}
+        for at, name in enumerate(self.input_names):
+            feeds[name] = parameters.backend.take(arrays[at], rows, parameters.dtype)
+        return feeds
 
     def predict(self, x: Any) -> list[Any]:
         # No context managers here: they would take as long as a small network does.
@@ -149,14 +148,15 @@ class Engine:
             if training:
                 feeds["random"] = self.cursor.random()
             key = ("forward", count, training, self.trainable_flags())
-            runner, results = self._start(
-                key, lambda: self.lowering(count, training).forward_backward(), feeds
+            pool, runner = self._borrow(
+                key, lambda: self.lowering(count, training).forward_backward()
             )
+            results = runner.run(feeds)
             if training:
                 self.cursor.draws += 1
                 state.version += 1
-            self._pending = _Pending(key, runner, count, state.version, threading.get_ident())
-            return _shaped(results, "y", count, self.output_shapes)
+            self._pending = _Pending(pool, runner, count, state.version, threading.get_ident())
+            return [results[name].reshape(shape) for name, shape in self._outputs]
 
     @enough_memory("backward")
     def backward(self, dy: Any) -> list[Any]:
@@ -179,13 +179,14 @@ class Engine:
             }
             self._pending = None
             results = pending.runner.run(feeds, phase=1)
-            self._give_back(pending.key, pending.runner)
-            return _shaped(results, "dx", pending.batch, self.input_shapes)
+            pending.pool.append(pending.runner)
+            shapes = enumerate(self.input_shapes)
+            return [results[f"dx{at}"].reshape(-1, *shape) for at, shape in shapes]
 
     def _predict(self, arrays: Sequence[Any], start: int, count: int) -> list[Any]:
         feeds = self.input_feeds(arrays, slice(start, start + count))
         results = self.run(count, lambda: self.lowering(count).predict(), feeds)
-        return _shaped(results, "y", count, self.output_shapes)
+        return [results[name].reshape(shape) for name, shape in self._outputs]
 
     def _predict_in_chunks(self, arrays: Sequence[Any], count: int) -> list[Any]:
         starts = range(0, count, self.chunk)
@@ -210,34 +211,24 @@ class Engine:
 
     def _drop_pending(self) -> None:
         if self._pending is not None:
-            self._give_back(self._pending.key, self._pending.runner)
+            self._pending.pool.append(self._pending.runner)
             self._pending = None
 
-    def _start(
-        self, key: Hashable, build: Callable[[], ops.Program], feeds: dict[str, Any]
-    ) -> tuple[Runner, dict[str, Any]]:
+    def _borrow(self, key: Key, build: Callable[[], ops.Program]) -> tuple[_Pool, Runner]:
+        """Needs no lock: at worst, threads that collide compile a program once more."""
+        pool = self._idle.get(key)
+        if pool is None:
+            pools = sorted(self._idle.copy().items(), key=lambda item: -item[1].last_used)
+            for stale, _ in pools[CACHED_PROGRAMS - 1 :]:
+                self._idle.pop(stale, None)
+            pool = self._idle.setdefault(key, _Pool())
+        pool.last_used = next(self._clock)
         try:
-            runner = self._idle[key].pop()
-        except LookupError:
-            runner = None
-        runner = runner or self._compile_making_room(build())
-        return runner, runner.run(feeds)
-
-    def _compile_making_room(self, program: ops.Program) -> Runner:
+            return pool, pool.pop()
+        except IndexError:
+            pass
+        program = build()
         with contextlib.suppress(MemoryError):
-            return self.compile(program)
-        self._idle.clear()
-        return self.compile(program)
-
-    def _give_back(self, key: Hashable, runner: Runner) -> None:
-        # Taken out and put back, which keeps the least recently used in front.
-        runners = self._idle.pop(key, None) or []
-        runners.append(runner)
-        self._idle[key] = runners
-        if len(self._idle) > CACHED_PROGRAMS:
-            for oldest in list(self._idle.copy())[:-CACHED_PROGRAMS]:
-                self._idle.pop(oldest, None)
-
-
-def _shaped(results: dict[str, Any], prefix: str, count: int, shapes: Sequence[Shape]) -> list[Any]:
-    return [results[f"{prefix}{at}"].reshape(count, *shape) for at, shape in enumerate(shapes)]
+            return pool, self.compile(program)
+        self._idle = {key: pool}  # Other programs' workspaces may be in the way.
+        return pool, self.compile(program)

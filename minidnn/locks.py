@@ -67,24 +67,23 @@ class Gate:
     def writing(self, outside_fit: str = "") -> Iterator[None]:
         """`outside_fit` names a call that is refused, on any thread, while `fit` runs."""
         thread, ticket = get_ident(), object()
-        if self._readers and self._is_reading(thread):
-            raise StateError("a network cannot be changed from inside its own forward pass")
+        if self._writer == thread or (self._readers and self._is_reading(thread)):
+            raise StateError("a network cannot be changed from inside one of its own calls")
         try:
-            if self._waiting and self._writer != thread:
+            if self._waiting:
                 self._queue(ticket, thread)
             self._waiting[ticket] = thread
             with self._turnstile:
                 self._waiting.pop(ticket, None)
                 if outside_fit and self._fit:
                     raise StateError(f"{outside_fit} cannot be called while this network is in fit")
-                outer = self._writer
                 try:
                     self._writer = thread
                     while self._readers:
                         time.sleep(POLL_SECONDS)
                     yield
                 finally:
-                    self._writer = outer
+                    self._writer = None
         finally:
             self._waiting.pop(ticket, None)
 

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from minidnn import arguments
-from minidnn.arrays import as_list
+from minidnn.arrays import as_list, enough_memory
 from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array, Shape
-from minidnn.engine import Cursor, Engine, enough_memory
+from minidnn.engine import Cursor, Engine
 from minidnn.errors import ArgumentError, ShapeError, StateError
-from minidnn.layers.base import Home, Input, Layer, Tensor, as_tensors
+from minidnn.layers.base import Input, Layer, Tensor, as_tensors
 from minidnn.parameters import MOMENTS, Parameters
 from minidnn.snapshot import Snapshot
-from minidnn.tables import Position
-from minidnn.topology import DATA_FORMATS, Topology, channels_last
+from minidnn.topology import DATA_FORMATS, Topology, channels_last, default_data_format
 from minidnn.training.callbacks import Callback
 from minidnn.training.fitting import fit
 from minidnn.training.loop import History
@@ -73,12 +72,7 @@ class Network:
         # Last, so that a refused network leaves its layers free for another.
         for tensor in inputs:
             tensor._read_as = data_format
-        for node in topology.nodes:
-            layer = node._layer
-            if layer is not None and layer._home is None:
-                layer._named_by_network |= layer.name is None
-                layer.name = topology.names[layer]
-                layer._home = Home(parameters, node)
+        topology.claim(parameters)
 
     # Structure.
 
@@ -151,7 +145,7 @@ class Network:
             )
         return _bare(blueprint.apply(tensors))
 
-    def receptive_field(self, layer: Layer | str, position: Any) -> list[Position]:
+    def receptive_field(self, layer: Layer | str, position: Any) -> Any:
         """The input positions that one output position of `layer` depends on, row-major."""
         from minidnn.receptive_field import receptive_field
 
@@ -308,14 +302,15 @@ class Network:
             channels_last(arguments.integers("with_input_shape", "shape", item), self.data_format)
             for item in as_list("shape", shape, [1] * len(self._engine.input_shapes))
         ]
-        resized = snapshot._replace(blueprint=snapshot.blueprint._replace(input_shapes=shapes))
+        blueprint = snapshot.blueprint._replace(input_shapes=shapes)
+        resized = snapshot._replace(blueprint=blueprint, metadata=copy.deepcopy(self.metadata))
         return restore(resized, self._engine.parameters.backend)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (self._snapshot(), self.backend)
 
     def __copy__(self) -> Network:
-        return restore(self._snapshot(), self._engine.parameters.backend)
+        return copy.deepcopy(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Network:
         return restore(copy.deepcopy(self._snapshot(), memo), self._engine.parameters.backend)
@@ -343,7 +338,7 @@ class Network:
                 loss_weights=list(trainer.loss_weights) if trainer else [],
                 moments=[parameters.read(parameters.arenas[name]) for name in MOMENTS if stepped],
                 class_names=self.class_names,
-                metadata=copy.deepcopy(self.metadata),
+                metadata=copy.copy(self.metadata),
             )
 
     def _compiled(self, call: str) -> Trainer:
@@ -353,7 +348,8 @@ class Network:
 
     def _fits_classes(self, names: Any) -> bool:
         channels = self._engine.topology.outputs[0].shape[-1]
-        return not isinstance(names, str) and len(names) in (channels, max(channels, 2))
+        listed = isinstance(names, Sized) and not isinstance(names, str)
+        return listed and len(names) in (channels, max(channels, 2))
 
 
 class Graph(Network):
@@ -375,7 +371,7 @@ class Graph(Network):
     ) -> None:
         inputs, outputs = as_tensors("Graph inputs", inputs), as_tensors("Graph outputs", outputs)
         if data_format is None:
-            data_format = inputs[0]._data_format or inputs[0]._read_as
+            data_format = default_data_format(inputs[0])
         self._build(inputs, outputs, backend, seed, dtype, data_format)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minidnn.arrays import as_array
+from minidnn.arrays import as_array, enough_memory
 from minidnn.backends import Backend, State
 from minidnn.buffers import Array, Buffer, Space
 from minidnn.errors import DataError, ShapeError
@@ -72,14 +72,17 @@ class Parameters:
         """The part of another arena that belongs to these weights."""
         return self.arenas[arena].part(weights.offset, weights.shape)
 
+    @enough_memory("a copy of the weights")
     def get(self, layers: Sequence[Layer]) -> list[Array]:
         with self.gate.reading():
             return [self.read(buffer) for layer in layers for buffer in self.buffers[layer]]
 
+    @enough_memory("a copy of the gradients")
     def gradients(self, layers: Sequence[Layer]) -> list[Array]:
         with self.gate.reading():
             return [self.read(self.beside("gradients", item)) for item in self.trainable(layers)]
 
+    @enough_memory("the weights")
     def set(self, owner: str, layers: Sequence[Layer], arrays: Sequence[Any]) -> None:
         labels = [f"{layer._label} {spec.name}" for layer in layers for spec in self.specs[layer]]
         buffers = [buffer for layer in layers for buffer in self.buffers[layer]]

@@ -128,7 +128,8 @@ class ModelCheckpoint(_Monitor):
 class CSVLogger(Callback):
     """Adds a row to a CSV file after each epoch, counting epochs from 1.
 
-    A network's first epoch starts the file afresh; later calls of `fit` continue it.
+    Rows for epochs that the network has not had are dropped, so a new network starts the file
+    afresh and a resumed one continues it.
     """
 
     _writes_files = True
@@ -137,18 +138,26 @@ class CSVLogger(Callback):
         self.path = os.fspath(path)
 
     def on_train_begin(self, logs: Logs) -> None:
+        from minidnn.serialization import check_writable
+
         self._names = list(logs)
         # A spreadsheet would run a layer name such as "=1+1" as a formula.
         header = ["epoch", *(f"'{name}" if name[0] in "=+-@\t\r" else name for name in logs)]
-        mode = "a+" if self.network.epoch else "w+"
-        with open(self.path, mode, newline="", encoding="utf-8") as file:
-            file.seek(0)
-            found = next(csv.reader(file), None)
-            if found is None:
-                csv.writer(file).writerow(header)
-            elif found != header:
-                raise DataError(f"{self.path}: expected the columns {header}, found {found}")
+        check_writable(self.path)
+        # Written with the first new row, so that a refused `fit` leaves the file alone.
+        self._earlier: list[list[str]] = [header, *self._earlier_rows(header)]
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        with open(self.path, "a", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerow([epoch + 1, *(logs[name] for name in self._names)])
+        row = [epoch + 1, *(logs[name] for name in self._names)]
+        with open(self.path, "w" if self._earlier else "a", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([*self._earlier, row])
+        self._earlier = []
+
+    def _earlier_rows(self, header: list[str]) -> list[list[str]]:
+        if self.network.epoch == 0 or not os.path.isfile(self.path):
+            return []
+        with open(self.path, newline="", encoding="utf-8-sig", errors="replace") as file:
+            found, *rows = [row for row in csv.reader(file) if row] or [header]
+        if found != header:
+            raise DataError(f"{self.path}: expected the columns {header}, found {found}")
+        return [row for row in rows if not row[0].isdecimal() or int(row[0]) <= self.network.epoch]

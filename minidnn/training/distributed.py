@@ -61,7 +61,7 @@ class Team:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Surrounds the steps, where a failure on one rank would leave the others waiting."""
+        """Surrounds work in which a failure on one rank would leave the others waiting."""
         yield
 
 
@@ -74,8 +74,10 @@ class Ranks(Team):
         self._in_place = import_extra("mpi4py.MPI", "mpi", "fit with comm").IN_PLACE
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         arenas = engine.parameters.arenas
-        self._sizes = [HEADER, *(arenas[name].size for name in ("gradients", "totals"))]
-        self._sizes += [arenas["statistics"].size] * 2
+        gradients, scores, statistics = (
+            arenas[name].size for name in ("gradients", "totals", "statistics")
+        )
+        self._ends = np.cumsum([HEADER, gradients, scores, statistics, statistics])
         self._dtype = engine.parameters.dtype
         self._stops, self._checksum, self._samples = False, 0, 0
 
@@ -124,8 +126,8 @@ class Ranks(Team):
         allowed = threads.get_num_threads()
         try:
             threads.set_num_threads(min(allowed, self._own_cores()))
-            self._message = np.zeros(sum(self._sizes), self._dtype)
-            self._parts = np.split(self._message, np.cumsum(self._sizes)[:-1])
+            self._message = np.zeros(self._ends[-1], self._dtype)
+            self._parts = np.split(self._message, self._ends[:-1])
             yield
         except DivergenceError:
             raise  # Every rank guards the same sums, so every rank is here.

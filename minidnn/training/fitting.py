@@ -10,6 +10,7 @@ from minidnn.errors import ArgumentError
 from minidnn.training.distributed import team_for
 from minidnn.training.loop import History, Loop
 from minidnn.training.samples import Samples, ShuffledEpochs, Stream, is_dataset
+from minidnn.training.schedules import Schedule
 from minidnn.training.trainer import Trainer
 
 
@@ -42,7 +43,8 @@ def fit(
             loop = Loop(network, trainer, team, data, validation, callbacks, verbose)
             if team.size > 1:
                 facts.update(_facts(trainer, data, validation), epochs=epochs)
-        team.follow_first(engine)
+        with team.working():
+            team.follow_first(engine)
 
         old_names, old_draws = network.class_names, engine.cursor.draws
         names = getattr(x, "class_names", None)
@@ -104,6 +106,7 @@ def _facts(
 ) -> dict[str, Any]:
     """What all ranks must have in common."""
     engine, optimizer = trainer.engine, trainer.optimizer
+    rate = optimizer.lr
 
     def identify(source: Any) -> Any:
         return source[0].fingerprint() if isinstance(source, list) else source and "a stream"
@@ -114,6 +117,7 @@ def _facts(
         "the dtype": engine.parameters.dtype.name,
         "the trainable layers": engine.trainable_flags(),
         "the optimizer": (optimizer._rule(), optimizer.clip_norm),
+        "the learning rate": repr(rate) if isinstance(rate, float | Schedule) else "a function",
         "the losses": ([type(loss).__name__ for loss in trainer.losses], trainer.loss_weights),
         "[samples, batch size, shuffle]": data.layout,
         "the number of batches": data.length,

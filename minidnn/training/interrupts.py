@@ -1,13 +1,19 @@
-"""Holding Ctrl-C and SIGTERM back during an update, so that none is half done."""
+"""Holding Ctrl-C and other signals back during an update, so that none is half done."""
 
 from __future__ import annotations
 
-import signal
+import importlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+
+# What `signal` wraps. The wrappers' search for enum names would cost a small step 50 µs.
+signal = importlib.import_module("_signal")
+# Those that people and job schedulers send to have a run stop or save.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
+SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Shield:
@@ -27,7 +33,7 @@ class Shield:
         try:
             # Only the main thread gets signals, and only Python handlers can be postponed.
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in SIGNALS:
                     handler = signal.getsignal(number)
                     if callable(handler):
                         self._handlers[number] = handler

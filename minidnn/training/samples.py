@@ -46,6 +46,11 @@ def _holds_one_array(y: Any, count: int) -> bool:
     return listed and getattr(y[0], "shape", ())[:1] == (count,)
 
 
+def _part_of(targets: TargetBatch, part: slice) -> TargetBatch:
+    weights = None if targets.weights is None else targets.weights[part]
+    return targets._replace(values=targets.values[part], weights=weights)
+
+
 class Samples:
     def __init__(
         self, engine: Engine, losses: Sequence[Loss], x: Any, y: Any, sample_weight: Any = None
@@ -105,21 +110,21 @@ class Samples:
             order = self.chosen if order is None else self.chosen[order]
         heads = tuple([targets.head for targets in self.targets])
 
-        def rows(start: int, stop: int) -> slice | Array:
-            return slice(start, stop) if order is None else order[start:stop]
-
         for start in range(skip * size, self.count, size):
-            count = min(size, self.count - start)
-            share = team.share(count)
-            # A program needs a sample, so a rank without any runs one that does not count.
-            first, last = (share.start, share.stop) if share else (0, 1)
-            feeds = self.engine.input_feeds(self.inputs, rows(start + first, start + last))
-            targets = [targets.batch(rows(start, start + count)) for targets in self.targets]
-            for index, part in enumerate(targets):
-                feeds[f"target{index}"] = part.values[first:last]
-                if part.weights is not None:
-                    feeds[f"weights{index}"] = part.weights[first:last]
-            yield Batch(last - first, feeds, heads, targets, share)
+            stop = min(start + size, self.count)
+            rows = slice(start, stop) if order is None else order[start:stop]
+            targets = [targets.batch(rows) for targets in self.targets]
+            share, own = range(stop - start), targets
+            if team.size > 1:
+                share = team.share(stop - start)
+                # A program needs a sample, so a rank without any runs one that does not count.
+                part = slice(share.start, share.stop) if share else slice(0, 1)
+                rows = (np.arange(start, stop) if order is None else order[start:stop])[part]
+                own = [_part_of(whole, part) for whole in targets]
+            feeds = self.engine.input_feeds(self.inputs, rows)
+            for index, found in enumerate(own):
+                feeds[f"target{index}"], feeds[f"weights{index}"] = found.values, found.weights
+            yield Batch(len(share) or 1, feeds, heads, targets, share)
 
     def whole(self, team: Team = ALONE) -> Batch:
         return next(self.batches(self.count, team=team))

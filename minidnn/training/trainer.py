@@ -12,7 +12,7 @@ from minidnn.buffers import Array
 from minidnn.compiler.lowering import Exchange
 from minidnn.engine import Engine
 from minidnn.errors import ArgumentError, DivergenceError, ShapeError
-from minidnn.layers import Sigmoid, Softmax
+from minidnn.layers import Dropout, Sigmoid, Softmax
 from minidnn.layers.base import Tensor
 from minidnn.layers.random import _Augmentation
 from minidnn.layers.reshaping import _View
@@ -207,7 +207,7 @@ def _per_output(name: str, value: Any, outputs: int) -> list[Any]:
 
 def _check_output(output: Tensor, loss: Loss) -> None:
     name, last = type(loss).__name__, output
-    while isinstance(last._layer, _View):
+    while isinstance(last._layer, _View | Dropout):
         last = last._inputs[0]
     if loss._takes_logits and isinstance(last._layer, Softmax | Sigmoid):
         raise ArgumentError(
