@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = importlib.import_module(f"minidnn.cli.{options.command}")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *where: console.warn(str(message))  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *where: console.warn(str(message))
             status: int = command.run(options)
             sys.stdout.flush()
             return status

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+import math
 
 import numpy as np
 
@@ -12,12 +14,30 @@ from minidnn.classify import EIGHT_BIT, PIXEL_RANGE
 from minidnn.cli import console, files
 from minidnn.cli.models import Recipe, run_length
 from minidnn.cli.pixels import Values
-from minidnn.errors import ArgumentError, ShapeError
+from minidnn.errors import ArgumentError, ModelFileError, ShapeError
 from minidnn.layers.base import Tensor
 from minidnn.layers.reshaping import _View
 
 LEAST_STEPS = 100
 PEAK_RATE, PEAK_RATE_OF_HEAD = 1e-3, 1e-2
+# Normalising 8-bit pixels multiplies them by 1/255 to about 1/50.
+LARGEST_PIXEL_SCALE = 0.05
+
+
+def open_base(path: str, size: list[int] | None) -> nn.Network:
+    """An ONNX model may leave its height and width free, and then needs `size`."""
+    try:
+        return files.open_model(path, "numpy")
+    except ModelFileError as error:
+        if not (size and files.is_onnx(path)):
+            raise ModelFileError(str(error).replace("give input_shape", "give --size")) from None
+    refusals = []
+    for shape in ((*size, 3), (*size, 1)):
+        try:
+            return nn.from_onnx(path, "numpy", data_format="channels_last", input_shape=shape)
+        except (ModelFileError, ShapeError) as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
 def recipe(
@@ -55,15 +75,16 @@ def recipe(
 
 
 def _cut(base: nn.Network) -> tuple[Tensor, nn.Layer | None]:
-    """What the base's last Dense layer reads, and that layer. Without one, its last features."""
+    """The features that the base's last Dense layer reads, and that layer, if it ends in one."""
     if isinstance(base.output, list):
         raise ShapeError(f"expected a model with one output, got {base.output_shape}")
-    last: Tensor = base.output
-    while isinstance(last._layer, nn.Softmax | nn.Sigmoid | _View):
-        last = last._inputs[0]
-    if isinstance(last._layer, nn.Dense) and len(last.shape) == 1:
-        return last._inputs[0], last._layer
-    return last, None
+    last = next((layer for layer in reversed(base.layers) if layer.get_weights()), None)
+    if isinstance(last, nn.Dense) and len(last.output.shape) == 1:
+        return last.input, last
+    features: Tensor = base.output
+    while isinstance(features._layer, nn.Softmax | nn.Sigmoid | _View):
+        features = features._inputs[0]
+    return features, None
 
 
 def _start_head(
@@ -84,20 +105,13 @@ def _scaling(
     base: nn.Network, options: argparse.Namespace, values: Values, channels: int
 ) -> nn.Rescale | None:
     """The layer that brings the data's values to what the base expects, if they differ."""
-    normalises = options.mean is not None or options.std is not None
-    if normalises and _scales_itself(base):
-        raise ArgumentError(f"{options.model} holds its own scaling: leave out --mean and --std")
-    if normalises or (files.is_onnx(options.model) and not _scales_itself(base)):
-        if not normalises:
-            console.note("No --mean or --std was given, so the model gets pixels from 0 to 1")
-        mean = _per_channel("--mean", options.mean or [0.0], channels)
-        std = _per_channel("--std", options.std or [1.0], channels)
-        if std.min() <= 0 or max(*std, *mean) > 1:
-            raise ArgumentError(
-                "--mean and --std are for pixels from 0 to 1, so neither can be above 1 and "
-                f"--std must be above 0: got {mean.tolist()} and {std.tolist()}"
-            )
-        black, white = -mean / std, (1 - mean) / std
+    if options.mean or options.std:
+        if _scales_pixels(base):
+            raise ArgumentError(f"{options.model} has its own scaling: leave out --mean and --std")
+        black, white = _normalised_range(options, channels)
+    elif files.is_onnx(options.model) and not _scales_pixels(base):
+        console.note("No --mean or --std was given, so the model gets pixels from 0 to 1")
+        black, white = np.array([0.0, 1.0])
     else:
         expected = base.metadata.get(PIXEL_RANGE, EIGHT_BIT)
         if expected is None or values.pixel_range in (expected, None):
@@ -108,11 +122,24 @@ def _scaling(
     return nn.Rescale(scale.tolist(), (black - low * scale).tolist())
 
 
-def _scales_itself(base: nn.Network) -> bool:
-    for layer in base.layers:
-        if isinstance(layer, nn.Rescale) or layer.get_weights():
-            return isinstance(layer, nn.Rescale)
-    return False
+def _scales_pixels(base: nn.Network) -> bool:
+    """Whether `train` made it, or it starts by shrinking its input as 8-bit pixels need."""
+    first = itertools.takewhile(lambda layer: not layer.get_weights(), base.layers)
+    scales = [np.abs(layer.scale).max() for layer in first if isinstance(layer, nn.Rescale)]
+    return PIXEL_RANGE in base.metadata or math.prod(scales) < LARGEST_PIXEL_SCALE
+
+
+def _normalised_range(options: argparse.Namespace, channels: int) -> tuple[Array, Array]:
+    """What black and white become under --mean and --std."""
+    mean = _per_channel("--mean", options.mean or [0.0], channels)
+    std = _per_channel("--std", options.std or [1.0], channels)
+    if std.min() <= 0:
+        raise ArgumentError(f"--std must be above 0, got {std.min():g}")
+    white = 1
+    if max(*mean, *std) > 1:
+        console.note("--mean or --std is above 1, so both are read for pixels from 0 to 255")
+        white = 255
+    return -mean / std, (white - mean) / std
 
 
 def _per_channel(option: str, numbers: list[float], channels: int) -> Array:

@@ -96,8 +96,9 @@ def resumed_run(options: argparse.Namespace) -> Plan:
             os.path.basename(given) if name == "model" else given
         ):
             raise ArgumentError(
-                f"cannot resume {destination.checkpoint} with another {name.replace('_', ' ')}: "
-                f"it was started with {_option(name, recorded)}, not {_option(name, given)}"
+                f"cannot resume {destination.checkpoint} with other settings: it was started "
+                f"with {_option(name, recorded)}, not {_option(name, given)}. "
+                f"A new run can start from its weights, with --model {destination.checkpoint}"
             )
     data = load_again(options.data, net, record)
     if options.backend is None and why_unusable(record.backend) is None:
@@ -162,7 +163,7 @@ def _base(options: argparse.Namespace) -> nn.Network | None:
         raise ArgumentError(
             f"--model {options.model}: no such file, and the names are {', '.join(models.NAMES)}"
         )
-    return files.open_model(options.model, "numpy")
+    return finetuning.open_base(options.model, options.size)
 
 
 def _named_recipe(

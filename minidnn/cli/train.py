@@ -63,8 +63,8 @@ def _follow(options: argparse.Namespace, comm: Any) -> int:
         training, unseen = planning.parts(data, record)
     with _stopping_on_signals(net) as stop:
         _fit(net, record, training, unseen, [stop], comm)
-        # A launcher may end rank 0, perhaps before it has saved, when another rank fails.
-        return 0
+    # Even when stopped: at a failure, a launcher may kill rank 0 before it has saved.
+    return 0
 
 
 def _fit(
@@ -142,9 +142,8 @@ def _describe(plan: Plan, training: Dataset, unseen: Dataset | None) -> None:
     net, record, data, _ = plan
     if net.epoch >= record.epochs:
         return
-    kept = "" if unseen is None else f", {len(unseen):,} more for testing"
-    if record.held_out:
-        kept = kept.replace("for testing", "held out")
+    purpose = "held out" if record.held_out else "for testing"
+    kept = "" if unseen is None else f", {len(unseen):,} more {purpose}"
     console.note(
         f"Training {record.options['model']} on {net.backend}: "
         f"{console.count(len(training), 'image')} of {console.size(data.x.shape[1:])} "

@@ -21,7 +21,8 @@ DOTS_PER_INCH = 110
 
 def new_figure(width: float, height: float, title: str = "") -> Figure:
     module = import_extra("matplotlib.figure", "plot", "drawing pictures")
-    figure: Figure = module.Figure((width, height), dpi=DOTS_PER_INCH, layout="constrained")
+    figure: Figure = module.Figure((width, height), dpi=DOTS_PER_INCH)
+    figure.set_layout_engine("constrained", w_pad=0.07, h_pad=0.07)
     if title:
         figure.suptitle(title, **PLAIN)
     return figure

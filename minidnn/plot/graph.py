@@ -39,7 +39,7 @@ def to_dot(net: Network) -> str:
         count = sum(math.prod(spec.shape) for spec in specs if not spec.is_statistic)
         kind = type(layer).__name__ + (f", {count:,} parameters" if count else "")
         box(names[node], _WEIGHTS_COLOUR if count else _PLAIN_COLOUR, layer.name or "", kind)
-        for read in topology._given_inputs(node):
+        for read in node._inputs:
             arrow(names[read], names[node], read.shape)
     for at, tensor in enumerate(topology.outputs):
         box(f"output{at}", _END_COLOUR, "output")

@@ -68,7 +68,7 @@ def confusion_matrix(counts: Any, class_names: Sequence[str] | None = None) -> F
     axes.set_title(f"{accuracy:.1%} of {counts.sum():,} images right")
     if classes <= NAMED_CLASSES:
         labels = [shortened(str(name), 22) for name in class_names or range(classes)]
-        slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         axes.set_xticks(range(classes), labels, fontsize=9, **slanted, **PLAIN)
         axes.set_yticks(range(classes), labels, fontsize=9, **PLAIN)
     if classes <= COUNTED_CLASSES:

@@ -1,0 +1,126 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import minidnn as nn
+
+STILL = ("--epochs", 1, "--lr", 1e-12, "--freeze")
+
+
+def features(net, x):
+    return nn.Graph(net.input, net.layers[-1].input).predict(x)
+
+
+@pytest.fixture
+def base(cli, folder):
+    cli.ok("train", folder("old", {"a": 10, "b": 10}), "--epochs", 4, "--out", "base.mdnn")
+    return nn.load("base.mdnn")
+
+
+@pytest.fixture
+def foreign(cli):
+    """foreign.onnx as PyTorch would write it, and the runtime's session for its features."""
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    rng, make = np.random.default_rng(0), onnx.helper
+    weights = [
+        onnx.numpy_helper.from_array(rng.normal(0, 0.3, shape).astype(np.float32), name)
+        for name, shape in (("kernel", (16, 3, 3, 3)), ("matrix", (7, 16)))
+    ]
+    nodes = [
+        make.make_node("Conv", ["x", "kernel"], ["maps"]),
+        make.make_node("Relu", ["maps"], ["active"]),
+        make.make_node("GlobalAveragePool", ["active"], ["pooled"]),
+        make.make_node("Flatten", ["pooled"], ["features"]),
+        make.make_node("Gemm", ["features", "matrix"], ["logits"], transB=1),
+        make.make_node("Softmax", ["logits"], ["y"]),
+    ]
+
+    def model(output, width, size):
+        ends = ("x", ["n", 3, *size]), (output, ["n", width])
+        x, y = (make.make_tensor_value_info(name, 1, shape) for name, shape in ends)
+        graph = make.make_graph(nodes, "foreign", [x], [y], weights)
+        return make.make_model(graph, opset_imports=[make.make_opsetid("", 17)], ir_version=8)
+
+    onnx.save(model("y", 7, [8, 8]), "foreign.onnx")
+    onnx.save(model("y", 7, ["h", "w"]), "any-size.onnx")
+    return runtime.InferenceSession(model("features", 16, ["h", "w"]).SerializeToString())
+
+
+def test_new_classes_get_a_new_head_on_the_old_features(cli, base, data):
+    saved = Path("base.mdnn").read_bytes()
+    result = cli.json("train", data, "--model", "base.mdnn", "--freeze", "--epochs", 5)
+    tuned, x = nn.load("model.mdnn"), nn.data.load(data).x
+    assert (tuned.class_names, result["accuracy"]) == (["0", "1", "2"], 1)
+    np.testing.assert_array_equal(features(tuned, x), features(base, x))
+
+    cli.ok("train", data, "--model", "model.mdnn", "--epochs", 1, "--out", "thawed.mdnn")
+    assert (nn.load("thawed.mdnn").get_weights()[0] != base.get_weights()[0]).any()
+    assert Path("base.mdnn").read_bytes() == saved
+
+
+def test_the_same_classes_keep_their_head_in_any_order(cli, base):
+    base.class_names = ["b", "a"]
+    base.save("swapped.mdnn")
+    cli.ok("train", "old", "--model", "swapped.mdnn", *STILL)
+    x = nn.data.load("old").x
+    np.testing.assert_allclose(
+        nn.load("model.mdnn").predict(x), base.predict(x)[:, ::-1], atol=1e-5
+    )
+
+
+def test_images_that_the_base_learnt_are_not_held_out(cli, base, folder):
+    folder("old", {"a": 5, "b": 5, "c": 10}, seed=1)
+    assert cli.json("train", "old", "--model", "base.mdnn", "--seed", 9, *STILL)["samples"] == 8
+    before, after = base.metadata["run"], nn.load("model.mdnn").metadata["run"]
+    assert after["held_out"].startswith(before["held_out"])
+    assert after["trained"].startswith(before["trained"])
+
+
+def test_data_on_another_scale_is_brought_to_the_base(cli, base, stripes):
+    x, y = stripes([10, 10])
+    np.savez("floats.npz", x=x / 255, y=y)
+    cli.ok("train", "floats.npz", "--model", "base.mdnn", *STILL)
+    found = features(nn.load("model.mdnn"), x[..., None] / 255)
+    np.testing.assert_allclose(found, features(base, x[..., None]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("words", "mean", "std"),
+    [
+        (
+            ["foreign.onnx", "--mean", "0.4,0.5,0.6", "--std", 0.2, 0.3, 0.4],
+            [0.4, 0.5, 0.6],
+            [0.2, 0.3, 0.4],
+        ),
+        (["foreign.onnx", "--std", 0.5, "--size", "10x12"], 0, 0.5),
+        (["any-size.onnx", "--size", "10x12"], 0, 1),
+        (["foreign.onnx", "--mean", 102, "--std", 51], 0.4, 0.2),
+    ],
+)
+def test_an_onnx_model_keeps_its_normalisation(cli, foreign, data, words, mean, std):
+    cli.ok("train", data, "--model", *words, *STILL)
+    tuned = nn.load("model.mdnn")
+    x = np.random.default_rng(0).integers(0, 256, (4, *tuned.input_shape), np.uint8)
+    normalised = ((x / 255 - mean) / std).transpose(0, 3, 1, 2).astype(np.float32)
+    (expected,) = foreign.run(None, {"x": normalised})
+    np.testing.assert_allclose(features(tuned, x), expected, atol=1e-4)
+
+
+def test_our_own_export_is_not_scaled_twice(cli, base):
+    pytest.importorskip("onnx")
+    cli.ok("export", "base.mdnn", "base.onnx")
+    cli.ok("train", "old", "--model", "base.onnx", *STILL)
+    x = nn.data.load("old").x
+    np.testing.assert_allclose(nn.load("model.mdnn").predict(x), base.predict(x), atol=1e-4)
+
+
+def test_mistakes(cli, base, foreign, data):
+    for words, cause in (
+        (["base.mdnn", "--mean", 0.5], "its own scaling"),
+        (["foreign.onnx", "--mean", "0.5,0.5"], "3 channels"),
+        (["foreign.onnx", "--std", 0], "above 0"),
+        (["foreign.onnx", "--std", 1, "--size", 2], "2x2x3"),
+        (["any-size.onnx"], "--size"),
+    ):
+        assert cause in cli.refusal("train", data, "--model", *words)

@@ -1,0 +1,80 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import minidnn as nn
+
+pytest.importorskip("mpi4py")
+MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
+
+RUN = ("train", "data.npz", "--epochs", "3", "--batch-size", "13", "--mpi")
+# The command, after a statement that only rank 1 runs.
+SCRIPT = """
+import os, signal, sys
+from mpi4py import MPI
+from minidnn.cli import main
+from minidnn.training.trainer import Trainer
+
+def signal_at(at, number, step=Trainer.step):
+    def signalling(self, *arguments):
+        if self.engine.cursor.step == at:
+            os.kill(os.getpid(), number)
+        step(self, *arguments)
+    Trainer.step = signalling
+
+if MPI.COMM_WORLD.Get_rank() == 1:
+    {}
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def job(*words, rank_1="pass"):
+    command = [MPIEXEC, "-n", "2", sys.executable, "-c", SCRIPT.format(rank_1), *words]
+    environment = {**os.environ, "MPIEXEC_TIMEOUT": "100", "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
+
+
+def test_two_ranks_equal_one_process_and_rank_0_alone_speaks(cli, data):
+    words = (*RUN[:-1], "--model", "lenet", "--size", "12", "--lr", "1e-3")
+    alone = cli.json(*words, "--out", "alone")
+    done = job(*words, "--mpi", "--json")
+    assert done.returncode == 0, done.stderr
+    losses = json.loads(done.stdout)["history"]["loss"]
+    np.testing.assert_allclose(losses, alone["history"]["loss"], rtol=1e-4)
+    assert done.stderr.count("Training lenet") == 1
+    assert sorted(os.listdir()) == ["alone", "data.npz", "model.mdnn"]
+
+
+def test_a_job_resumes_after_a_stopped_rank_and_a_killed_one(cli, data):
+    assert job(*RUN, "--out", "whole").returncode == 0
+
+    stopped = job(*RUN, "--out", "parts", rank_1="signal_at(1, signal.SIGTERM)")
+    assert stopped.returncode != 0
+    assert stopped.stderr.count("of epoch 1/3. The unfinished run is saved in parts") == 1
+
+    killed = job(*RUN, "--out", "parts", "--resume", rank_1="signal_at(10, signal.SIGKILL)")
+    assert killed.returncode != 0
+    assert nn.load("parts").epoch == 2
+
+    assert job(*RUN, "--out", "parts", "--resume").returncode == 0
+    assert Path("parts").read_bytes() == Path("whole").read_bytes()
+
+
+def test_a_mistake_is_one_line_for_the_whole_job(cli, data):
+    refused = job(*RUN, "--out", "missing/model.mdnn")
+    assert refused.returncode != 0
+    assert refused.stderr.count("minidnn: error") == 1
+    assert "Traceback" not in refused.stderr
+
+
+def test_a_rank_without_the_data_ends_the_job(cli, data):
+    failed = job(*RUN, rank_1="os.mkdir('empty'); os.chdir('empty')")
+    assert failed.returncode != 0
+    assert "rank 1: data.npz: no such file" in failed.stderr
