@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import numbers
@@ -129,13 +130,14 @@ class Configured:
     """Keeps each constructor argument in an attribute of the same name."""
 
     @classmethod
-    def _argument_names(cls) -> list[str]:
-        return [
+    @functools.cache
+    def _argument_names(cls) -> tuple[str, ...]:
+        return tuple(
             parameter.name
             for parameter in inspect.signature(cls).parameters.values()
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             and parameter.name not in ("name", "backend")
-        ]
+        )
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that make this object again, but for a layer's `name` and `backend`."""

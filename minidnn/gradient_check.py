@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # The second is tried where the first would straddle a kink.
 STEPS = (1e-5, 1e-6)
-# The rounding error of a float64 loss, relative to it.
+# The rounding error of a float64 loss, relative to it unless it is tiny.
 NOISE = 1e-14
 # A change of slope that counts as a kink, relative to the array's largest gradient.
 KINK = 1e-6
@@ -139,7 +139,7 @@ class _Step:
         def program() -> ops.Program:
             return self.engine.lowering(self.batch.size, True).evaluate(self.batch.heads)
 
-        results = self.engine.run("loss", program, self.feeds)
+        results = self.engine.run(("loss",), program, self.feeds)
         return sum(
             float(self.feeds[f"scale{index}"][0] * results[f"scores{index}"].ravel()[::2].sum())
             for index in range(len(self.batch.heads))
@@ -201,7 +201,7 @@ def _slope(variable: _Variable, place: int, loss: float, scale: float) -> _Slope
         slope = (8 * (right - left) - (far_right - far_left)) / (12 * step)
         # Next to nothing for any smooth function, however curved.
         roughness = abs(far_left + far_right - 4 * (left + right) + 6 * loss) / step
-        noise = NOISE * abs(loss) / step
+        noise = NOISE * max(abs(loss), 1e-2) / step
         if roughness <= KINK * max(scale, abs(slope)) + noise:
             return _Slope(slope, noise)
     return None

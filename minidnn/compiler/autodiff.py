@@ -106,7 +106,7 @@ def _norm(tape: Tape, op: ops.Norm, dy: Buffer) -> Shares:
     tape.emit(ops.NormGradWeights(*statistics, dy, dscale, dshift, op.eps))
     from_batch = op.mean.storage.space is Space.TEMPORARY
     sums = (dscale, dshift) if from_batch else (None, None)
-    tape.emit(ops.NormGradData(*statistics, op.scale, dy, *sums, dx, op.eps))
+    tape.emit(ops.NormGradData(*statistics, op.scale, dy, sums[0], sums[1], dx, op.eps))
     yield from ((op.scale, dscale), (op.shift, dshift), (op.x, dx))
 
 

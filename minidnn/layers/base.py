@@ -6,7 +6,6 @@ A layer knows geometry only. A subclass overrides `_output_shape` and `_emit`, a
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
@@ -116,7 +115,6 @@ class Layer(arguments.Configured):
     backend: str | None = None
     trainable: bool = True
     _home: Home | None = None
-    _named_by_network = False
 
     def __init__(self, *, name: Option = None, backend: Option = None, **unknown: Any) -> None:
         if unknown:
@@ -135,9 +133,18 @@ class Layer(arguments.Configured):
             raise StateError(f"{self._label}: {name} cannot change once the layer is in a network")
         super().__setattr__(name, value)
 
-    def __call__(self, inputs: Tensor | Sequence[Tensor]) -> Tensor:
+    def __call__(self, inputs: Tensor | Sequence[Tensor], *stray: Any) -> Tensor:
         """Apply the layer to symbolic tensors. Applying it again shares its weights."""
+        if stray:
+            raise ArgumentError(f"{self._label}: give several inputs as one list: layer([a, b])")
         return Tensor(self, as_tensors(self._label, inputs), None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._home is not None:
+            raise StateError(
+                f"{self._label} belongs to a network, which holds its weights: copy or pickle that"
+            )
+        return vars(self)
 
     @property
     def input(self) -> Any:
@@ -217,6 +224,8 @@ class Layer(arguments.Configured):
         return [given[0], use._given[0], use]
 
     def _infer(self, shapes: Sequence[Shape]) -> Shape:
+        if type(self)._emit is Layer._emit:
+            raise ArgumentError(f"{self._label}: to write a layer, subclass nn.CustomLayer")
         self._check_arity(len(shapes))
         shape = self._output_shape(*shapes)
         arguments.check_size(self._label, "the output", shape)
@@ -248,8 +257,8 @@ class Layer(arguments.Configured):
         return self._home
 
     def _unbuilt_copy(self) -> Layer:
-        twin = copy.copy(self)
-        vars(twin).update(_home=None, _known={})
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _home=None, _known={})
         return twin
 
     def _look_up(

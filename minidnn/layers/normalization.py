@@ -36,7 +36,7 @@ class BatchNorm(Layer):
     def __init__(self, momentum: float = 0.1, eps: float = 1e-5, **options: Option) -> None:
         super().__init__(**options)
         self.momentum = arguments.number(self._label, "momentum", momentum, least=0, most=1)
-        self.eps = arguments.number(self._label, "eps", eps, above=0)
+        self.eps = arguments.number(self._label, "eps", eps, least=1e-37)
 
     def _weights(self, *shapes: Shape) -> list[Weight]:
         channels = shapes[0][-1:]

@@ -24,6 +24,8 @@ class Optimizer(arguments.Configured):
     """
 
     def __init__(self, lr: Rate, weight_decay: float, clip_norm: Limit, clip_value: Limit) -> None:
+        if isinstance(lr, type):
+            raise ArgumentError(f"{type(self).__name__}: lr is the class {lr.__name__}: call it")
         self.lr = lr if callable(lr) else self._number("lr", lr)
         self.weight_decay = self._number("weight_decay", weight_decay)
         self.clip_norm = None if clip_norm is None else self._positive("clip_norm", clip_norm)

@@ -76,6 +76,8 @@ class Targets:
             for label, weight in class_weight.items():
                 label = arguments.integer("class_weight", "a class", label, 0, len(weights) - 1)
                 weights[label] = arguments.number("class_weight", "a weight", weight, least=0)
+            if not weights.any():
+                raise DataError("class_weight: every weight is 0, so there is nothing to learn")
         else:
             arguments.choice("fit", "class_weight, if not a mapping,", class_weight, ["balanced"])
             counts = self._class_counts(len(weights), samples)
