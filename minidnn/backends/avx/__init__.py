@@ -1,6 +1,50 @@
-from minidnn.backends.base import Backend
+"""The fast CPU backend: our own C kernels, with a whole program in one call.
+
+ops -> fusion -> translate (kernel calls) -> schedule (stages of tasks) -> runner (C structs).
+"""
+
+from __future__ import annotations
+
+import os
+
+from minidnn.backends import Backend, Runner, State
+from minidnn.backends.avx.half import HalfRunner, half_storages
+from minidnn.backends.avx.native import Kernels
+from minidnn.backends.avx.runner import AvxRunner
+from minidnn.backends.avx.schedule import Schedule
+from minidnn.backends.avx.translate import translate
 from minidnn.errors import BackendError
+from minidnn.ops import Program
+from minidnn.threads import get_num_threads
+
+__all__: list[str] = []
 
 
-def create() -> Backend:
-    raise BackendError("the avx backend is not compiled")
+class AvxBackend(Backend):
+    name = "avx"
+
+    def __init__(
+        self, variant: str | None = None, fusion: bool = True, isolated: bool = False
+    ) -> None:
+        self.kernels, self.fusion, self.isolated = Kernels(variant), fusion, isolated
+
+    def compile(self, program: Program, state: State) -> Runner:
+        if half_storages(program):
+            return HalfRunner(program, lambda widened: self.compile(widened, state))
+        schedule = Schedule(translate(program, self.kernels.lanes, self.fusion), program.batch)
+        return AvxRunner(schedule, state, self.kernels, self.isolated)
+
+    def describe(self) -> str:
+        threads = get_num_threads()
+        return f"{self.kernels.name}, {threads} thread{'s' * (threads > 1)}"
+
+
+def _switch(name: str, default: str) -> bool:
+    value = os.environ.get(name) or default
+    if value not in ("0", "1"):
+        raise BackendError(f"{name} must be 0 or 1, got {value!r}")
+    return value == "1"
+
+
+def create(variant: str | None = None) -> Backend:
+    return AvxBackend(variant, _switch("MINIDNN_FUSION", "1"), _switch("MINIDNN_ISOLATE", "0"))

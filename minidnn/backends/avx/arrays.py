@@ -1,0 +1,54 @@
+"""Setting up the one strided kernel behind copies, broadcasting and sums."""
+
+from __future__ import annotations
+
+import math
+
+from minidnn import ops
+from minidnn.backends.avx.calls import Emitter
+from minidnn.buffers import Buffer, Shape, row_major_strides
+
+Operand = tuple[Buffer, Shape]  # With its strides within a sample.
+
+
+def _strided(emitter: Emitter, function: str, block: Shape, **operands: Operand) -> None:
+    # Axes that every operand walks straight through become one longer row.
+    axes: list[list[int]] = []
+    for length, *strides in zip(block, *(steps for _, steps in operands.values()), strict=True):
+        if axes and axes[-1][1:] == [stride * length for stride in strides]:
+            axes[-1] = [axes[-1][0] * length, *strides]
+        elif length > 1:
+            axes.append([length, *strides])
+    lengths, *all_strides = zip(*(axes or [[1] * (1 + len(operands))]), strict=True)
+
+    fields: dict[str, object] = {"function": f"STRIDED_{function.upper()}"}
+    fields.update(rank=1 + len(lengths), shape=[0, *lengths])
+    for (name, (buffer, _)), steps in zip(operands.items(), all_strides, strict=True):
+        sample_stride = buffer.storage.size // emitter.batch if buffer.batched else 0
+        fields.update({name: buffer, f"{name}_strides": [sample_stride, *steps]})
+    fields["y_size"] = emitter.per_sample(operands["y"][0])
+    emitter.call("strided", "Strided", "y", fields, cycles=math.prod(block) / 2)
+
+
+def _broadcast(buffer: Buffer, batched: bool) -> Operand:
+    shape = buffer.shape[batched:]
+    strides = zip(shape, row_major_strides(shape), strict=True)
+    return buffer, tuple(stride if length > 1 else 0 for length, stride in strides)
+
+
+def strided_copy(emitter: Emitter, op: ops.Copy) -> None:
+    source = op.x.part(op.source.start, op.x.shape), op.source.strides
+    target = op.y.part(op.target.start, op.y.shape), op.target.strides
+    _strided(emitter, "copy", op.block, a=source, y=target)
+
+
+def binary(emitter: Emitter, op: ops.Binary) -> None:
+    a, b, y = (_broadcast(buffer, op.y.batched) for buffer in (op.a, op.b, op.y))
+    _strided(emitter, op.function, op.y.shape[op.y.batched :], a=a, b=b, y=y)
+
+
+def reduce(emitter: Emitter, op: ops.Reduce) -> None:
+    partial = emitter.partial(op.y, whole=op.y.batched or not op.x.batched)
+    x, y = _broadcast(op.x, op.x.batched), (partial, _broadcast(op.y, op.x.batched)[1])
+    _strided(emitter, "sum", op.x.shape[op.x.batched :], a=x, y=y)
+    emitter.add_up(partial, op.y)

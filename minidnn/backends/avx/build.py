@@ -1,0 +1,31 @@
+"""Describes the C extension to cffi. setup.py runs this file; minidnn never imports it.
+
+MINIDNN_BUILD=strict, for CI, makes warnings errors, and adds the "wide" variant for tests.
+"""
+
+import os
+from pathlib import Path
+
+from cffi import FFI
+
+SOURCES = Path("minidnn/backends/avx/c")
+STRICT = os.environ.get("MINIDNN_BUILD") == "strict"
+# No -march=native: the instruction set is chosen at run time. No -ffast-math: NaN must survive.
+FLAGS = ["-std=gnu11", "-O2", "-ftree-vectorize", "-g0", "-ffp-contract=fast", "-fno-math-errno"]
+FLAGS += ["-fno-strict-aliasing", "-fno-wrapv", "-pthread"]
+FLAGS += ["-Wall", "-Wextra", "-Werror", "-DMINIDNN_WIDE"] if STRICT else []
+
+ffi = FFI()
+ffi.cdef("".join((SOURCES / name).read_text() for name in ("runtime.h", "arguments.h")))
+ffi.set_source(
+    "minidnn.backends.avx._native",
+    '#include "api.h"',
+    sources=sorted(map(str, SOURCES.glob("*.c"))),
+    depends=sorted(map(str, SOURCES.glob("*.h"))),
+    include_dirs=[str(SOURCES)],
+    libraries=["m"],
+    extra_compile_args=FLAGS,
+    extra_link_args=["-pthread"],
+    # Without a compiler the install goes on, and the numpy backend is used.
+    optional=not STRICT,
+)

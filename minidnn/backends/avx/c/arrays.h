@@ -1,0 +1,99 @@
+// Copying, padding, combining and summing whole arrays.
+#pragma once
+
+#include "kernel.h"
+
+// A stride of 0 repeats one value along the row.
+INLINE vec load_row(const float *from, ptrdiff_t stride, ptrdiff_t at, ptrdiff_t left) {
+    return stride ? load_part(from + at, left) : splat(*from);
+}
+
+INLINE void strided_row(const StridedArguments *s, const float *a, const float *b, float *y) {
+    int last = s->rank - 1;
+    ptrdiff_t length = s->shape[last], a_stride = s->a_strides[last], y_stride = s->y_strides[last];
+    if (s->function == STRIDED_COPY && (a_stride > 1 || y_stride != 1)) {
+        for (ptrdiff_t at = 0; at < length; at++)
+            y[at * y_stride] = a[at * a_stride];
+    } else if (s->function == STRIDED_SUM && y_stride == 0) {
+        double sum = *y;
+        for (ptrdiff_t at = 0; at < length; at++)
+            sum += a[at];
+        *y = (float)sum;
+    } else {
+        for (ptrdiff_t at = 0; at < length; at += LANES) {
+            ptrdiff_t left = length - at;
+            vec v = load_row(a, a_stride, at, left);
+            if (s->function == STRIDED_ADD)
+                v += load_row(b, s->b_strides[last], at, left);
+            else if (s->function == STRIDED_MULTIPLY)
+                v *= load_row(b, s->b_strides[last], at, left);
+            else if (s->function == STRIDED_SUM)
+                v += load_part(y + at, left);
+            store_part(y + at, v, left);
+        }
+    }
+}
+
+// Walks the rows of a block like an odometer.
+KERNEL(strided, StridedArguments) {
+    if (a->function == STRIDED_SUM && (a->y_strides[0] || job->fresh))
+        zero(a->y, a->y_size * (a->y_strides[0] ? job->samples : 1));
+    ptrdiff_t index[8] = {0}, a_at = 0, b_at = 0, y_at = 0;
+    while (index[0] < job->samples) {
+        strided_row(a, a->a + a_at, a->b ? a->b + b_at : NULL, a->y + y_at);
+        for (int axis = a->rank - 2;; axis--) {
+            bool wraps = ++index[axis] == a->shape[axis] && axis > 0;
+            ptrdiff_t steps = wraps ? 1 - a->shape[axis] : 1;
+            a_at += steps * a->a_strides[axis];
+            b_at += steps * a->b_strides[axis];
+            y_at += steps * a->y_strides[axis];
+            if (!wraps)
+                break;
+            index[axis] = 0;
+        }
+    }
+}
+
+KERNEL(fill, FillArguments) {
+    Range own = share(job, a->size * job->samples, 1024);
+    zero(a->y + own.start, own.stop - own.start);
+}
+
+// Rows are short, so these loops beat calls to memcpy and memset.
+INLINE void zero_row(float *to, const float *stop) {
+    for (; to < stop; to += LANES)
+        store_part(to, splat(0), stop - to);
+}
+
+KERNEL(pad, PadArguments) {
+    const float *x = a->x;
+    ptrdiff_t length = a->shape[2];
+    for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
+        float *y = a->y + sample * a->y_stride, *done = y;
+        for (ptrdiff_t d = a->before[0]; d < a->before[0] + a->shape[0]; d++)
+            for (ptrdiff_t h = a->before[1]; h < a->before[1] + a->shape[1]; h++, x += length) {
+                float *row = y + (d * a->padded[1] + h) * a->padded[2] + a->before[2];
+                zero_row(done, row);
+                for (ptrdiff_t at = 0; at < length; at += LANES)
+                    store_part(row + at, load_part(x + at, length - at), length - at);
+                done = row + length;
+            }
+        zero_row(done, y + a->y_stride);
+    }
+}
+
+// In the order of the groups of samples, which the thread count does not change.
+KERNEL(sum_copies, SumCopiesArguments) {
+    enum { BLOCK = 1024 };
+    Range own = share(job, a->size, 4 * LANES);
+    for (ptrdiff_t start = own.start; start < own.stop; start += BLOCK) {
+        ptrdiff_t count = least(own.stop - start, BLOCK);
+        float *restrict y = a->y + start;
+        copy(y, a->partials + start, count);
+        for (ptrdiff_t group = 1; group < a->copies; group++)
+            for (ptrdiff_t at = 0; at < count; at++)
+                y[at] += a->partials[group * a->size + start + at];
+    }
+}
+
+#define ARRAY_KERNELS NAMED(strided), NAMED(fill), NAMED(pad), NAMED(sum_copies)

@@ -1,0 +1,173 @@
+// Direct convolution and matmul, forward. A data gradient is the same with other tables.
+#pragma once
+
+#include "tile.h"
+
+enum { ROW_BLOCK = 96 }; // Rows that stay in cache while every panel visits them.
+
+KERNEL(pack, PackArguments) {
+    ptrdiff_t panels = divide_up(a->columns, PANEL), depth = (ptrdiff_t)a->tap_count * a->depth;
+    Range own = share(job, a->groups * panels, 1);
+    for (ptrdiff_t panel = own.start; panel < own.stop; panel++) {
+        ptrdiff_t group = panel / panels, column = panel % panels * PANEL;
+        int width = (int)least(a->columns - column, PANEL), vectors = panel_vectors(width);
+        const float *source = a->source + group * a->group_stride + column * a->column_stride;
+        float *to = a->packed + panel * depth * PANEL;
+        for (int tap = 0; tap < a->tap_count; tap++)
+            for (ptrdiff_t k = 0; k < a->depth; k++, to += vectors * LANES) {
+                const float *from = source + a->taps[tap] + k * a->depth_stride;
+                if (a->column_stride == 1) {
+                    for (int at = 0; at < width; at += LANES)
+                        store(to + at, load_part(from + at, width - at));
+                } else {
+                    store(to + (vectors - 1) * LANES, splat(0));
+                    for (ptrdiff_t at = 0; at < width; at++)
+                        to[at] = from[at * a->column_stride];
+                }
+                for (int at = 0; a->scale && at < width; at++)
+                    to[at] *= a->scale[group * a->columns + column + at];
+            }
+    }
+}
+
+// One panel of one table's samples.
+typedef struct {
+    const float *x, *packed;
+    ptrdiff_t at; // Of the panel's first column in y.
+    int width;
+    vec bias[2];
+} Panel;
+
+typedef enum { DENSE, DEPTHWISE, POOLED } ConvKind;
+
+INLINE void store_tile(int rows, int vectors, Tile tile, const ConvArguments *a, const int *out,
+                       ptrdiff_t at, int width) {
+    const Epilogue *epilogue = &a->epilogue;
+    if (epilogue->addend || epilogue->gate) {
+        EACH_CELL(r, v) {
+            ptrdiff_t cell = at + out[r] + v * LANES;
+            tile[r][v] = finished(epilogue, tile[r][v], cell, lanes_of(v, vectors, width));
+        }
+    } else if (epilogue->clamps) {
+        vec low = splat(epilogue->low), high = splat(epilogue->high);
+        EACH_CELL(r, v)
+            tile[r][v] = at_most(at_least(tile[r][v], low), high);
+    }
+    float *y = a->y + at;
+    if (width == vectors * LANES)
+        EACH_CELL(r, v)
+            store(y + out[r] + v * LANES, tile[r][v]);
+    else
+        EACH_CELL(r, v)
+            store_part(y + out[r] + v * LANES, tile[r][v], lanes_of(v, vectors, width));
+}
+
+// Reduces each four rows to one, and stores it with the winner's position.
+INLINE void store_pooled(int rows, int vectors, Tile tile, const ConvArguments *a, ptrdiff_t row,
+                         const Panel *panel) {
+    UNROLL for (int r = 0; r < rows; r += 4) UNROLL for (int v = 0; v < vectors; v++) {
+        ptrdiff_t at = panel->at + a->rows.out[row + r] + v * LANES;
+        int lanes = lanes_of(v, vectors, panel->width);
+        vec best = tile[r][v];
+        if (a->indices) {
+            const int *positions = a->rows.extra + row + r;
+            ivec winner = splat_int(positions[0]);
+            UNROLL for (int tap = 1; tap < 4; tap++) {
+                ivec wins = beats(tile[r + tap][v], best);
+                best = choose(wins, tile[r + tap][v], best);
+                winner = choose_int(wins, splat_int(positions[tap]), winner);
+            }
+            store_indices(a->indices + at, winner, lanes);
+        } else {
+            // at_least keeps a NaN in `best`; a set mask is itself a NaN, which covers the rest.
+            vec b = tile[r + 1][v], c = tile[r + 2][v], d = tile[r + 3][v];
+            best = at_least(at_least(best, b), at_least(c, d));
+            best = (vec)((ivec)best | (b != b) | (c != c) | (d != d));
+        }
+        if (a->epilogue.clamps)
+            best = at_most(at_least(best, splat(a->epilogue.low)), splat(a->epilogue.high));
+        store_part(a->y + at, best, lanes);
+    }
+}
+
+// Each channel has its own filter, so x is loaded as vectors where a dense tile broadcasts it.
+INLINE void multiply_depthwise(int rows, int vectors, Tile tile, const ConvArguments *a,
+                               const int *origins, const Panel *panel) {
+    const float *from[MAX_ROWS], *weights = panel->packed;
+    UNROLL for (int r = 0; r < rows; r++) from[r] = panel->x + origins[r];
+    for (int tap = 0; tap < a->depth; tap++, weights += vectors * LANES) {
+        ptrdiff_t step = a->steps[tap];
+        vec column[2] = {load(weights), vectors == 2 ? load(weights + LANES) : splat(0)};
+        EACH_CELL(r, v)
+            tile[r][v] += load(from[r] + step + v * LANES) * column[v];
+    }
+}
+
+// Computes as many tiles of this height as fit in [*row, stop), but leaves an uneven end alone.
+INLINE void conv_tiles(int rows, int vectors, ConvKind kind, const ConvArguments *a,
+                       const Panel *panel, ptrdiff_t *row, ptrdiff_t stop) {
+    ptrdiff_t at = *row;
+    do {
+        Tile tile;
+        EACH_CELL(r, v)
+            tile[r][v] = panel->bias[v];
+        if (kind == DEPTHWISE)
+            multiply_depthwise(rows, vectors, tile, a, a->rows.in + at, panel);
+        else
+            multiply(rows, vectors, tile, panel->x, a->rows.in + at, a->steps, a->depth,
+                     panel->packed, vectors * LANES);
+        if (kind == POOLED)
+            store_pooled(rows, vectors, tile, a, at, panel);
+        else
+            store_tile(rows, vectors, tile, a, a->rows.out + at, panel->at, panel->width);
+        at += rows;
+    } while (stop - at >= 2 * rows || stop - at == rows);
+    *row = at;
+}
+
+INLINE void conv_panel(ConvKind kind, const ConvArguments *a, const Panel *panel, ptrdiff_t row,
+                       ptrdiff_t stop) {
+    int vectors = panel_vectors(panel->width);
+    while (row < stop) {
+        if (kind != POOLED) {
+            WITH_TILE(conv_tiles, tile_rows(stop - row, vectors), vectors, kind, a, panel, &row,
+                      stop)
+        } else if (vectors == 2) {
+            conv_tiles(4, 2, kind, a, panel, &row, stop);
+        } else if (stop - row >= 8) {
+            conv_tiles(8, 1, kind, a, panel, &row, stop);
+        } else {
+            conv_tiles(4, 1, kind, a, panel, &row, stop);
+        }
+    }
+}
+
+INLINE void convolve(ConvKind kind, const ConvArguments *a, const Job *job) {
+    ptrdiff_t panels = divide_up(a->columns, PANEL);
+    EACH_TABLE(a->rows, job, sample, count) {
+        Range rows, own;
+        share_product(job, count, 24, a->groups * panels, &rows, &own);
+        for (ptrdiff_t row = rows.start; row < rows.stop; row += ROW_BLOCK)
+            for (ptrdiff_t index = own.start; index < own.stop; index++) {
+                ptrdiff_t group = index / panels, column = index % panels * PANEL;
+                ptrdiff_t channel = group * a->columns + column;
+                Panel panel = {
+                    .x = a->x + sample * a->rows.in_stride +
+                         (kind == DEPTHWISE ? column : group * a->group_inputs),
+                    .packed = a->packed + index * a->depth * PANEL,
+                    .at = sample * a->rows.out_stride + channel,
+                    .width = (int)least(a->columns - column, PANEL),
+                };
+                for (int at = 0; a->bias && at < panel.width; at += LANES)
+                    panel.bias[at / LANES] = load_part(a->bias + channel + at, panel.width - at);
+                conv_panel(kind, a, &panel, row, least(row + ROW_BLOCK, rows.stop));
+            }
+    }
+}
+
+KERNEL(conv, ConvArguments) { convolve(DENSE, a, job); }
+KERNEL(conv_pool, ConvArguments) { convolve(POOLED, a, job); }
+// May read up to a vector past the last channel of x.
+KERNEL(depthwise, ConvArguments) { convolve(DEPTHWISE, a, job); }
+
+#define CONV_KERNELS NAMED(pack), NAMED(conv), NAMED(conv_pool), NAMED(depthwise)

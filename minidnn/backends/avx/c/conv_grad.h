@@ -1,0 +1,107 @@
+// The weight gradient of a direct convolution or matmul.
+#pragma once
+
+#include "tile.h"
+
+enum { PIXEL_BLOCK = 128 }; // Pixels summed in registers before dweights is visited.
+
+typedef struct {
+    const float *x, *dy;
+    const int *origins; // Of the block's pixels.
+    float *dweights;
+    ptrdiff_t dy_stride;
+    int pixels, width;
+    bool fresh;
+} GradBlock;
+
+INLINE void accumulate(float *to, vec v, int lanes, bool fresh) {
+    store_part(to, fresh ? v : v + load_part(to, lanes), lanes);
+}
+
+INLINE void grad_tile(int rows, int vectors, const ConvGradArguments *a, const GradBlock *block,
+                      ptrdiff_t k) {
+    Tile tile;
+    EACH_CELL(r, v)
+        tile[r][v] = splat(0);
+    multiply(rows, vectors, tile, block->x, a->steps + k, block->origins, block->pixels, block->dy,
+             block->dy_stride);
+    ptrdiff_t stride = (ptrdiff_t)a->groups * a->columns;
+    EACH_CELL(r, v) {
+        float *to = block->dweights + (k + r) * stride + v * LANES;
+        accumulate(to, tile[r][v], lanes_of(v, vectors, block->width), block->fresh);
+    }
+}
+
+// Sums a block of taps over a block of pixels. May read up to a vector past the last channel.
+INLINE void depthwise_grad_tile(int rows, int vectors, const ConvGradArguments *a,
+                                const GradBlock *block, ptrdiff_t k) {
+    Tile tile;
+    const float *from[MAX_ROWS], *dy = block->dy;
+    EACH_CELL(r, v)
+        tile[r][v] = splat(0);
+    UNROLL for (int r = 0; r < rows; r++) from[r] = block->x + a->steps[k + r];
+    for (int pixel = 0; pixel < block->pixels; pixel++, dy += block->dy_stride) {
+        ptrdiff_t origin = block->origins[pixel];
+        vec column[2] = {load(dy), vectors == 2 ? load(dy + LANES) : splat(0)};
+        EACH_CELL(r, v)
+            tile[r][v] += load(from[r] + origin + v * LANES) * column[v];
+    }
+    EACH_CELL(r, v) {
+        float *to = block->dweights + (k + r) * a->columns + v * LANES;
+        accumulate(to, tile[r][v], lanes_of(v, vectors, block->width), block->fresh);
+    }
+}
+
+INLINE void grad_panel(bool depthwise, const ConvGradArguments *a, GradBlock block, Range taps) {
+    int vectors = panel_vectors(block.width);
+    // A copy of dy's panel makes ragged widths safe to load, and long strides cheap to reread.
+    _Alignas(64) float packed[PIXEL_BLOCK * PANEL];
+    bool reread = block.dy_stride > PANEL && taps.stop - taps.start > 4 * WIDE_ROWS;
+    if (block.width % LANES || reread) {
+        for (ptrdiff_t pixel = 0; pixel < block.pixels; pixel++)
+            for (int at = 0; at < block.width; at += LANES) {
+                vec v = load_part(block.dy + pixel * block.dy_stride + at, block.width - at);
+                store(packed + pixel * vectors * LANES + at, v);
+            }
+        block.dy = packed;
+        block.dy_stride = vectors * LANES;
+    }
+    for (ptrdiff_t k = taps.start, rows; k < taps.stop; k += rows) {
+        rows = tile_rows(taps.stop - k, vectors);
+        if (depthwise) {
+            WITH_TILE(depthwise_grad_tile, rows, vectors, a, &block, k)
+        } else {
+            WITH_TILE(grad_tile, rows, vectors, a, &block, k)
+        }
+    }
+}
+
+INLINE void weight_gradient(bool depthwise, const ConvGradArguments *a, const Job *job) {
+    ptrdiff_t panels = divide_up(a->columns, PANEL), channels = (ptrdiff_t)a->groups * a->columns;
+    Range taps, own;
+    share_product(job, a->depth, 2 * WIDE_ROWS, a->groups * panels, &taps, &own);
+    EACH_TABLE(a->rows, job, sample, count) {
+        for (ptrdiff_t pixel = 0; pixel < count; pixel += PIXEL_BLOCK)
+            for (ptrdiff_t index = own.start; index < own.stop; index++) {
+                ptrdiff_t group = index / panels, column = index % panels * PANEL;
+                ptrdiff_t channel = group * a->columns + column;
+                GradBlock block = {
+                    .x = a->x + sample * a->rows.in_stride +
+                         (depthwise ? column : group * a->group_inputs),
+                    .dy = a->dy + sample * a->rows.out_stride + pixel * channels + channel,
+                    .origins = a->rows.in + pixel,
+                    .dweights = a->dweights + channel,
+                    .dy_stride = channels,
+                    .pixels = (int)least(count - pixel, PIXEL_BLOCK),
+                    .width = (int)least(a->columns - column, PANEL),
+                    .fresh = job->fresh && sample == 0 && pixel == 0,
+                };
+                grad_panel(depthwise, a, block, taps);
+            }
+    }
+}
+
+KERNEL(conv_grad, ConvGradArguments) { weight_gradient(false, a, job); }
+KERNEL(depthwise_grad, ConvGradArguments) { weight_gradient(true, a, job); }
+
+#define CONV_GRAD_KERNELS NAMED(conv_grad), NAMED(depthwise_grad)

@@ -1,0 +1,38 @@
+// Every kernel, for the instruction set that the including variant_*.c file describes.
+#include <math.h>
+#include <stdbool.h>
+#include <string.h>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define PRAGMA(text) _Pragma(#text)
+#define EXPANDED_PRAGMA(text) PRAGMA(text)
+#if defined(TARGET) && defined(__clang__)
+EXPANDED_PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function))
+#elif defined(TARGET)
+EXPANDED_PRAGMA(GCC target(TARGET))
+#endif
+
+#include "arrays.h"
+#include "conv.h"
+#include "conv_grad.h"
+#include "losses.h"
+#include "maps.h"
+#include "norm.h"
+#include "pooling.h"
+#include "random.h"
+#include "sparse.h"
+#include "updates.h"
+#include "winograd.h"
+
+#if defined(TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+static const NamedKernel kernels[] = {
+    ARRAY_KERNELS,  CONV_KERNELS,   CONV_GRAD_KERNELS, LOSS_KERNELS,
+    MAP_KERNELS,    NORM_KERNELS,   POOLING_KERNELS,   RANDOM_KERNELS,
+    SPARSE_KERNELS, UPDATE_KERNELS, WINOGRAD_KERNELS,  {NULL, NULL},
+};
+const Variant VARIANT = {VARIANT_NAME, LANES, kernels};

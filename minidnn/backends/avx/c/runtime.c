@@ -1,0 +1,82 @@
+// Walks a plan: stage by stage, each stage's tasks on any threads.
+#include <string.h>
+
+#include "api.h"
+#include "cpu.h"
+#include "threads.h"
+
+typedef struct {
+    const Plan *plan;
+    const Stage *stage;
+} Context;
+
+static void run_call(const Plan *plan, const Call *call, const Job *job, int group, int thread) {
+    _Alignas(16) char arguments[512];
+    memcpy(arguments, call->arguments, (size_t)call->argument_bytes);
+    for (const Pointer *p = call->pointers; p < call->pointers + call->pointer_count; p++) {
+        uintptr_t address = (uintptr_t)plan->bases[p->base] + (uintptr_t)p->offset;
+        address += (uintptr_t)(p->per_sample * job->first_sample + p->per_group * group +
+                               p->per_thread * thread);
+        memcpy(arguments + p->field, &address, sizeof address);
+    }
+    call->kernel(arguments, job);
+}
+
+static void run_task(const void *opaque, int index, int thread) {
+    const Context *context = opaque;
+    const Plan *plan = context->plan;
+    const Task *task = &plan->tasks[context->stage->first_task + index];
+    // Every thread must round alike, whatever mode another library left it in.
+    uint64_t previous_mode = float_mode();
+    set_float_mode(default_float_mode() | (plan->flush_denormals ? FLUSH_DENORMALS : 0));
+
+    for (int done = 0; done < task->samples; done += task->pass) {
+        int left = task->samples - done;
+        Job job = {task->first_sample + done, left < task->pass ? left : task->pass, task->part,
+                   task->parts, done == 0};
+        for (int call = task->first_call; call < task->first_call + task->calls; call++) {
+            double start = plan->seconds ? seconds_now() : 0;
+            run_call(plan, &plan->calls[call], &job, task->group, thread);
+            if (plan->seconds)
+                plan->seconds[thread * plan->call_count + call] += seconds_now() - start;
+        }
+    }
+    set_float_mode(previous_mode);
+}
+
+void minidnn_run(const Plan *plan, int first_stage, int stop_stage, int threads) {
+    bool shared = false;
+    for (int index = first_stage; index < stop_stage; index++) {
+        const Stage *stage = &plan->stages[index];
+        Context context = {plan, stage};
+        bool wants_threads = threads > 1 && stage->worth_sharing;
+        shared = shared || (wants_threads && acquire_threads(threads));
+        if (shared && wants_threads)
+            share_tasks(run_task, &context, stage->tasks, threads);
+        else
+            for (int task = 0; task < stage->tasks; task++)
+                run_task(&context, task, 0);
+    }
+    if (shared)
+        release_threads();
+}
+
+extern const Variant portable_variant, avx2_variant, avx512_variant, wide_variant, float64_variant;
+
+const Variant *minidnn_float64(void) { return &float64_variant; }
+
+const Variant *minidnn_variant(int index) {
+    const Variant *usable[5] = {&portable_variant};
+    int count = 1;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        usable[count++] = &avx2_variant;
+#ifdef MINIDNN_WIDE
+        usable[count++] = &wide_variant;
+#endif
+        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+            usable[count++] = &avx512_variant;
+    }
+#endif
+    return index < count ? usable[index] : NULL;
+}

@@ -1,0 +1,144 @@
+// Vectors of LANES reals, by GCC's vector extensions. The one file with vector intrinsics.
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+// Loops in an inlined function unroll when their bounds are constants: C's stand-in for templates.
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#ifdef USE_DOUBLE
+typedef double real;
+typedef int64_t lane_int;
+#else
+typedef float real;
+typedef int32_t lane_int;
+#endif
+typedef real vec __attribute__((vector_size(LANES * sizeof(real))));
+typedef lane_int ivec __attribute__((vector_size(LANES * sizeof(real))));
+typedef real loose_vec __attribute__((vector_size(LANES * sizeof(real)), aligned(4), may_alias));
+
+INLINE vec splat(real value) { return value - (vec){0}; }
+INLINE ivec splat_int(lane_int value) { return value + (ivec){0}; }
+INLINE vec load(const real *from) { return *(const loose_vec *)from; }
+INLINE void store(real *to, vec value) { *(loose_vec *)to = value; }
+
+INLINE ivec lane_numbers(void) {
+    ivec numbers = {0};
+    UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// Each branch defines:
+//   choose(mask, a, b)     a where the mask is set, and b elsewhere
+//   at_least(v, low), at_most(v, high)    NaN in v stays NaN
+//   any(mask), square_root(v)
+//   load_few(from, count), store_few(to, v, count)    for count < LANES; other lanes load as 0
+#if defined(USE_AVX512)
+
+INLINE __mmask16 mask_bits(ivec mask) { return _mm512_movepi32_mask((__m512i)mask); }
+INLINE vec choose(ivec mask, vec a, vec b) { return _mm512_mask_blend_ps(mask_bits(mask), b, a); }
+INLINE vec at_least(vec v, vec low) { return _mm512_max_ps(low, v); }
+INLINE vec at_most(vec v, vec high) { return _mm512_min_ps(high, v); }
+INLINE bool any(ivec mask) { return mask_bits(mask) != 0; }
+INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
+INLINE vec load_few(const real *from, int count) {
+    return _mm512_maskz_loadu_ps((__mmask16)((1 << count) - 1), from);
+}
+INLINE void store_few(real *to, vec v, int count) {
+    _mm512_mask_storeu_ps(to, (__mmask16)((1 << count) - 1), v);
+}
+
+#elif defined(USE_AVX2)
+
+INLINE vec choose(ivec mask, vec a, vec b) { return _mm256_blendv_ps(b, a, (vec)mask); }
+INLINE vec at_least(vec v, vec low) { return _mm256_max_ps(low, v); }
+INLINE vec at_most(vec v, vec high) { return _mm256_min_ps(high, v); }
+INLINE bool any(ivec mask) { return _mm256_movemask_ps((vec)mask) != 0; }
+INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
+INLINE vec load_few(const real *from, int count) {
+    return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < count));
+}
+// In pieces, because a masked store is slow on AMD.
+INLINE void store_few(real *to, vec v, int count) {
+    __m128 rest = _mm256_castps256_ps128(v);
+    if (count & 4) {
+        _mm_storeu_ps(to, rest);
+        rest = _mm256_extractf128_ps(v, 1);
+        to += 4;
+    }
+    if (count & 2) {
+        memcpy(to, &rest, 2 * sizeof(real));
+        rest = _mm_movehl_ps(rest, rest);
+        to += 2;
+    }
+    if (count & 1)
+        memcpy(to, &rest, sizeof(real));
+}
+
+#else
+
+INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
+INLINE vec at_least(vec v, vec low) { return choose(v < low, low, v); }
+INLINE vec at_most(vec v, vec high) { return choose(v > high, high, v); }
+INLINE bool any(ivec mask) {
+    lane_int found = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        found |= mask[lane];
+    return found != 0;
+}
+INLINE vec square_root(vec v) {
+    for (int lane = 0; lane < LANES; lane++)
+        v[lane] = (real)sqrt(v[lane]);
+    return v;
+}
+static inline vec load_few(const real *from, int count) {
+    vec v = {0};
+    memcpy(&v, from, (size_t)(count & (LANES - 1)) * sizeof(real));
+    return v;
+}
+static inline void store_few(real *to, vec v, int count) {
+    memcpy(to, &v, (size_t)(count & (LANES - 1)) * sizeof(real));
+}
+
+#endif
+
+// These touch min(count, LANES) elements, so a loop can pass all that it has left.
+INLINE vec load_part(const real *from, ptrdiff_t count) {
+    return count >= LANES ? load(from) : load_few(from, (int)count);
+}
+INLINE void store_part(real *to, vec v, ptrdiff_t count) {
+    if (count >= LANES)
+        store(to, v);
+    else
+        store_few(to, v, (int)count);
+}
+
+#ifdef USE_DOUBLE
+INLINE ivec load_indices(const int *from, int count) {
+    return (ivec){from[0], count > 1 ? from[1] : 0};
+}
+INLINE void store_indices(int *to, ivec v, int count) {
+    for (int lane = 0; lane < LANES && lane < count; lane++)
+        to[lane] = (int)v[lane];
+}
+#else
+INLINE ivec load_indices(const int *from, int count) {
+    return (ivec)load_part((const real *)from, count);
+}
+INLINE void store_indices(int *to, ivec v, int count) { store_part((real *)to, (vec)v, count); }
+#endif
+
+INLINE vec where(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
+INLINE ivec choose_int(ivec mask, ivec a, ivec b) { return (ivec)choose(mask, (vec)a, (vec)b); }
+INLINE vec magnitude(vec v) { return (vec)((ivec)v & ~(ivec)splat((real)-0.0)); }
+INLINE vec with_sign_of(vec size, vec v) {
+    return (vec)((ivec)size | ((ivec)v & (ivec)splat((real)-0.0)));
+}
+INLINE ivec is_finite(vec v) { return magnitude(v) < (real)INFINITY; }
+
+// Pooling's rule: the first maximum wins, and NaN propagates.
+INLINE ivec beats(vec v, vec best) { return (v > best) | (v != v); }

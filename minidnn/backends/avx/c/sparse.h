@@ -1,0 +1,180 @@
+// The gradients of a convolution that feeds a max pool. Only the pool's winners have a gradient,
+// and its indices say which they are, so at least three quarters of the work is skipped.
+//
+// Each winner touches one whole filter and one window of the input. Both are cut into runs of 16
+// floats, and a few runs at a time live in registers. A run may reach past its row of the window.
+#pragma once
+
+#include "kernel.h"
+
+enum { RUN = 16, RUN_VECTORS = RUN / LANES, MAX_RUNS = 6, WINDOW_BLOCK = 64 };
+
+#define WITH_RUNS(function, count, ...)                                                            \
+    switch (count) {                                                                               \
+    case 1: function(1, __VA_ARGS__); break;                                                       \
+    case 2: function(2, __VA_ARGS__); break;                                                       \
+    case 3: function(3, __VA_ARGS__); break;                                                       \
+    case 4: function(4, __VA_ARGS__); break;                                                       \
+    case 5: function(5, __VA_ARGS__); break;                                                       \
+    default: function(6, __VA_ARGS__);                                                             \
+    }
+
+#define EACH_VECTOR(r, v)                                                                          \
+    UNROLL for (int r = 0; r < runs; r++) UNROLL for (int v = 0; v < RUN_VECTORS; v++)
+
+INLINE int next_runs(int left) { return (int)divide_up(left, divide_up(left, MAX_RUNS)); }
+
+// From (tap, filter) order to (filter, padded tap).
+KERNEL(sparse_pack, SparseLayoutArguments) {
+    ptrdiff_t padded = divide_up(a->row_length, RUN) * RUN;
+    Range own = share(job, a->filters, 1);
+    for (ptrdiff_t filter = own.start; filter < own.stop; filter++)
+        for (ptrdiff_t row = 0; row < a->rows; row++) {
+            float *to = a->target + (filter * a->rows + row) * padded;
+            const float *from = a->source + row * a->row_length * a->filters + filter;
+            for (ptrdiff_t at = 0; at < padded; at++)
+                to[at] = at < a->row_length ? from[at * a->filters] : 0;
+        }
+}
+
+// And back again, summing the copies that groups of samples made.
+KERNEL(sparse_unpack, SparseLayoutArguments) {
+    ptrdiff_t padded = divide_up(a->row_length, RUN) * RUN;
+    ptrdiff_t size = (ptrdiff_t)a->filters * a->rows * padded;
+    Range own = share(job, a->filters, RUN);
+    for (ptrdiff_t filter = own.start; filter < own.stop; filter++)
+        for (ptrdiff_t row = 0; row < a->rows; row++)
+            for (ptrdiff_t at = 0; at < a->row_length; at += LANES) {
+                const float *from = a->source + (filter * a->rows + row) * padded + at;
+                float *to = a->target + (row * a->row_length + at) * a->filters + filter;
+                vec total = load(from);
+                for (ptrdiff_t copy = 1; copy < a->copies; copy++)
+                    total += load(from + copy * size);
+                for (ptrdiff_t lane = 0; lane < least(a->row_length - at, LANES); lane++)
+                    to[lane * a->filters] = total[lane];
+            }
+}
+
+typedef struct {
+    int origin;
+    float gradient;
+} Winner;
+
+typedef struct {
+    int count;
+    Winner winners[WINDOW_BLOCK];
+} Winners;
+
+// Without a branch, which would guess wrong half the time.
+INLINE void list_winners(const SparseArguments *a, ptrdiff_t at, int windows, Winners *list) {
+    Winner *next = list->winners;
+    for (int window = 0; window < windows; window++, at += a->filters) {
+        uint32_t bits;
+        memcpy(&bits, a->dy + at, sizeof bits);
+        next->origin = a->origins[a->indices[at]];
+        memcpy(&next->gradient, &bits, sizeof bits);
+        next += bits << 1 != 0;
+    }
+    list->count = (int)(next - list->winners);
+}
+
+INLINE void add_windows(int runs, const SparseArguments *a, const float *x, int first_run,
+                        Range filters, bool fresh) {
+    const float *from[MAX_RUNS];
+    UNROLL for (int r = 0; r < runs; r++) from[r] = x + a->runs[first_run + r];
+    for (ptrdiff_t filter = filters.start; filter < filters.stop; filter++) {
+        const Winners *list = (const Winners *)a->scratch + filter;
+        float *to = a->target + (filter * a->run_count + first_run) * RUN;
+        vec sums[MAX_RUNS][RUN_VECTORS];
+        if (fresh)
+            EACH_VECTOR(r, v)
+                sums[r][v] = splat(0);
+        else
+            EACH_VECTOR(r, v)
+                sums[r][v] = load(to + r * RUN + v * LANES);
+        for (const Winner *w = list->winners, *end = w + list->count; w < end; w++)
+            EACH_VECTOR(r, v)
+                sums[r][v] += w->gradient * load(from[r] + w->origin + v * LANES);
+        EACH_VECTOR(r, v)
+            store(to + r * RUN + v * LANES, sums[r][v]);
+    }
+}
+
+KERNEL(sparse_grad_weights, SparseArguments) {
+    Range own = share(job, a->filters, 1);
+    for (ptrdiff_t sample = 0; sample < job->samples; sample++)
+        for (int first = 0, windows; first < a->windows; first += windows) {
+            int left = a->windows - first;
+            windows = (int)divide_up(left, divide_up(left, WINDOW_BLOCK));
+            for (ptrdiff_t filter = own.start; filter < own.stop; filter++)
+                list_winners(a, (sample * a->windows + first) * a->filters + filter, windows,
+                             (Winners *)a->scratch + filter);
+            const float *x = a->source + sample * a->in_stride;
+            bool fresh = job->fresh && sample == 0 && first == 0;
+            for (int run = 0, runs; run < a->run_count; run += runs) {
+                runs = next_runs(a->run_count - run);
+                WITH_RUNS(add_windows, runs, a, x, run, own, fresh)
+            }
+        }
+}
+
+// The filters, among 64, for which a convolution output won, and where its window's dy lies.
+typedef struct {
+    uint64_t filters;
+    const float *dy;
+} Wins;
+
+// Windows must not overlap, so that each output belongs to at most one.
+INLINE void find_wins(const SparseArguments *a, ptrdiff_t at, int filters, Wins *wins) {
+    memset(wins, 0, (size_t)a->pixels * sizeof *wins);
+    for (int window = 0; window < a->windows; window++, at += a->filters)
+        for (int filter = 0; filter < filters; filter++) {
+            Wins *pixel = &wins[a->indices[at + filter]];
+            pixel->filters |= (uint64_t)(a->dy[at + filter] != 0) << filter;
+            pixel->dy = a->dy + at;
+        }
+}
+
+INLINE void add_filters(int runs, const SparseArguments *a, const float *filters, int first_run,
+                        float *dx) {
+    const Wins *wins = a->scratch;
+    ptrdiff_t stride = (ptrdiff_t)a->run_count * RUN;
+    for (int pixel = 0; pixel < a->pixels; pixel++) {
+        uint64_t left = wins[pixel].filters;
+        if (!left)
+            continue;
+        vec sums[MAX_RUNS][RUN_VECTORS];
+        EACH_VECTOR(r, v)
+            sums[r][v] = splat(0);
+        do {
+            int filter = __builtin_ctzll(left);
+            const float *weights = filters + filter * stride + first_run * RUN;
+            float gradient = wins[pixel].dy[filter];
+            EACH_VECTOR(r, v)
+                sums[r][v] += gradient * load(weights + r * RUN + v * LANES);
+        } while (left &= left - 1);
+        EACH_VECTOR(r, v) {
+            float *to = dx + a->origins[pixel] + a->runs[first_run + r] + v * LANES;
+            store(to, load(to) + sums[r][v]);
+        }
+    }
+}
+
+KERNEL(sparse_grad_data, SparseArguments) {
+    for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
+        float *dx = a->target + sample * a->in_stride;
+        zero(dx, a->in_stride);
+        for (ptrdiff_t first = 0; first < a->filters; first += 64) {
+            int count = (int)least(a->filters - first, 64);
+            find_wins(a, sample * a->windows * a->filters + first, count, a->scratch);
+            const float *filters = a->source + first * a->run_count * RUN;
+            for (int run = 0, runs; run < a->run_count; run += runs) {
+                runs = next_runs(a->run_count - run);
+                WITH_RUNS(add_filters, runs, a, filters, run, dx)
+            }
+        }
+    }
+}
+
+#define SPARSE_KERNELS                                                                             \
+    NAMED(sparse_pack), NAMED(sparse_unpack), NAMED(sparse_grad_weights), NAMED(sparse_grad_data)

@@ -1,0 +1,11 @@
+// Four lanes in the architecture's baseline instructions: SSE2 on x86-64, NEON on ARM.
+#define VARIANT portable_variant
+#define LANES 4
+#if defined(__aarch64__)
+#define VARIANT_NAME "neon"
+#define REGISTERS 32
+#else
+#define VARIANT_NAME "portable"
+#define REGISTERS 16
+#endif
+#include "kernels.h"

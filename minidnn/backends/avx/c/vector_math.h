@@ -1,0 +1,50 @@
+// The exponential and its relatives on vectors, to a few units in the last place.
+#pragma once
+
+#include "simd.h"
+
+// Splits x into n ln 2 + r with |r| <= ln 2 / 2, and returns exp(r) - 1 by its Taylor series.
+INLINE vec reduced_expm1(vec x, ivec *n) {
+    const float round_to_whole = 0x1.8p23f;
+    vec shifted = x * 1.44269504f + round_to_whole, whole = shifted - round_to_whole;
+    *n = ((ivec)shifted & 0x7FFFFF) - 0x400000;
+    // ln 2 in two parts, the first short enough to multiply exactly.
+    vec r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
+    vec series = 1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f));
+    return r + r * r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * series)));
+}
+
+INLINE vec two_to_the(ivec n) { return (vec)(((n + 127) & 255) << 23); }
+INLINE vec within(vec x, float low, float high) {
+    return at_most(at_least(x, splat(low)), splat(high));
+}
+
+INLINE vec vector_exp(vec x) {
+    ivec n;
+    vec fraction = 1 + reduced_expm1(within(x, -105, 89), &n);
+    // Two factors, so that the result overflows and underflows as it should.
+    return fraction * two_to_the(n >> 1) * two_to_the(n - (n >> 1));
+}
+
+INLINE vec vector_expm1(vec x) {
+    ivec n;
+    vec fraction = reduced_expm1(within(x, -30, 80), &n), scale = two_to_the(n);
+    return fraction * scale + (scale - 1);
+}
+
+INLINE vec vector_sigmoid(vec x) { return 1 / (1 + vector_exp(-x)); }
+
+INLINE vec vector_tanh(vec x) {
+    vec grown = vector_expm1(2 * magnitude(x));
+    return with_sign_of(grown / (grown + 2), x);
+}
+
+INLINE vec normal_density(vec x) { return 0.398942280f * vector_exp(-0.5f * x * x); }
+
+// Abramowitz and Stegun's formula 26.2.17, with an absolute error under 7.5e-8.
+INLINE vec normal_cdf(vec x) {
+    vec t = 1 / (1 + 0.2316419f * magnitude(x));
+    vec series = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
+    vec tail = normal_density(x) * t * (0.319381530f + t * (-0.356563782f + t * series));
+    return choose(x < 0, tail, 1 - tail);
+}

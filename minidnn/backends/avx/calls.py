@@ -1,0 +1,130 @@
+"""Calls to C kernels, and the list that ops are translated into."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minidnn import ops
+from minidnn.buffers import Buffer, Space, Storage
+
+# A batch is cut into this many groups whatever the thread count. Each group sums its own copy of
+# the weight gradients, and the copies are added in order, so threads never change a bit.
+GROUPS = 16
+
+
+class PerGroup(Storage):
+    """Holds one copy of a sum for each group of samples, and a call sees its group's copy."""
+
+
+class PerThread(Storage):
+    """Scratch space that a kernel uses within one invocation."""
+
+
+@dataclass(eq=False)
+class Call:
+    """`fields` fills the kernel's C struct, with buffers for pointers and dicts for structs.
+
+    A call on batched buffers runs on a few samples at a time, unless it is `whole`.
+    """
+
+    kernel: str
+    struct: str
+    fields: dict[str, Any]
+    written: tuple[str, ...]
+    cycles: float = 0  # A rough cost: per sample, if the call has batched buffers.
+    parts: int = 1  # Into how many shares the kernel can usefully cut its work.
+    whole: bool = False
+    cheap: bool = False  # Better repeated than fetched from memory.
+    layer: str = ""
+
+    def buffers(self, written: bool) -> list[Buffer]:
+        found = pointers(self.fields)
+        return [buffer for path, buffer in found if (path[0] in self.written) == written]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.buffers(written=False)
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.buffers(written=True)
+
+
+Step = Call | ops.Host | ops.Pause
+
+
+def pointers(fields: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Buffer]]:
+    for name, value in fields.items():
+        if isinstance(value, Buffer):
+            yield (name,), value
+        elif isinstance(value, dict):
+            yield from (((name, *path), buffer) for path, buffer in pointers(value))
+
+
+def group_size(batch: int) -> int:
+    return divide_up(batch, GROUPS)
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return divide_up(a, b) * b
+
+
+def table(values: Any) -> Buffer:
+    return Buffer.constant(np.ascontiguousarray(values, np.int32))
+
+
+def temporary(size: int, dtype: Any = np.float32) -> Buffer:
+    return Buffer.new(Space.TEMPORARY, (size,), dtype)
+
+
+def scratch(size: int) -> Buffer:
+    return Buffer(PerThread(Space.TEMPORARY, size, np.dtype(np.float32)), (size,))
+
+
+class Emitter:
+    def __init__(self, batch: int, lanes: int) -> None:
+        self.batch, self.lanes = batch, lanes
+        self.groups = divide_up(batch, group_size(batch))
+        self.steps: list[Step] = []
+        self.layer = ""
+        self.padded: dict[Any, Buffer] = {}
+
+    def call(
+        self, kernel: str, struct: str, writes: str, fields: dict[str, Any], **how: Any
+    ) -> None:
+        """`writes` names the written fields, separated by spaces."""
+        fields = {name: value for name, value in fields.items() if value is not None}
+        written = tuple(writes.split())
+        self.steps.append(
+            Call(kernel, f"{struct}Arguments", fields, written, **how, layer=self.layer)
+        )
+
+    def per_sample(self, buffer: Buffer) -> int:
+        return buffer.size // self.batch if buffer.batched else buffer.size
+
+    def vectors(self, buffer: Buffer) -> float:
+        return self.per_sample(buffer) / self.lanes
+
+    def batched(self, size: int) -> Buffer:
+        return Buffer.new(Space.TEMPORARY, (self.batch, size), np.float32, batched=True)
+
+    def copies(self, size: int, dtype: Any = np.float32) -> Buffer:
+        return Buffer(PerGroup(Space.TEMPORARY, size * self.groups, np.dtype(dtype)), (size,))
+
+    def partial(self, total: Buffer, whole: bool = False) -> Buffer:
+        """Where a kernel sums `total` over its samples. Pass the result to `add_up` afterwards."""
+        return total if whole or self.groups == 1 else self.copies(total.size)
+
+    def add_up(self, partial: Buffer, total: Buffer) -> None:
+        if partial is not total:
+            fields = {"partials": partial, "y": total, "size": total.size, "copies": self.groups}
+            cycles = 3 * self.groups * self.vectors(total)
+            self.call("sum_copies", "SumCopies", "y", fields, cycles=cycles, parts=total.size)

@@ -1,0 +1,55 @@
+"""The ops that fusion makes, which only this backend knows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from minidnn import ops
+from minidnn.buffers import Buffer
+
+
+@dataclass
+class Epilogue:
+    """What a kernel does to its results in registers: add, apply ReLU's gradient, clamp."""
+
+    addend: Buffer | None = None
+    gate: Buffer | None = None
+    limits: tuple[float, float] | None = None
+
+    def fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"addend": self.addend, "gate": self.gate}
+        if self.limits:
+            fields.update(clamps=1, low=self.limits[0], high=self.limits[1])
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+@dataclass(eq=False)
+class Fused(ops.Op):
+    """`first`, then a norm with fixed statistics, then a max pool, then the epilogue, into `y`."""
+
+    first: ops.Conv | ops.ConvGradData | ops.Norm
+    y: Buffer
+    epilogue: Epilogue
+    norm: ops.Norm | None = None
+    pool: ops.Pool | None = None
+
+    def __post_init__(self) -> None:
+        self.layer = self.first.layer
+
+
+@dataclass(eq=False)
+class SparseGrad(ops.Op):
+    """A gradient of a convolution, from the gradient and indices of the max pool above it."""
+
+    conv: ops.ConvGradWeights | ops.ConvGradData
+    dy: Buffer
+    indices: Buffer
+
+    def __post_init__(self) -> None:
+        self.layer = self.conv.layer
+
+    @property
+    def reads(self) -> list[Buffer]:
+        others = [buffer for buffer in self.conv.reads if buffer != self.conv.dy]
+        return [*others, self.dy, self.indices]

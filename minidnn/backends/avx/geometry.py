@@ -1,0 +1,157 @@
+"""Turning a convolution's window into the offset tables that the C kernels walk.
+
+The input is first copied into a zero border, so a window is the same offsets everywhere.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidnn.backends.avx.calls import Emitter, divide_up, round_up, table
+from minidnn.buffers import Array, Buffer, Shape, row_major_strides
+from minidnn.ops import Window
+
+# Tables list several samples when one has few rows, so that tiles can span samples.
+TABLE_ROWS = 384
+TABLE_ELEMENTS = 1 << 24
+
+
+class Reach(NamedTuple):
+    """Along one axis, output positions[i] reads origins[i] + shifts[j] through tap taps[j]."""
+
+    positions: Array
+    origins: Array
+    taps: Array
+    shifts: Array
+
+    def at(self, index: Any) -> Reach:
+        return self._replace(positions=self.positions[index], origins=self.origins[index])
+
+
+Reaches = Sequence[Reach]
+
+
+def forward_reaches(outputs: Shape, kernel: Shape, window: Window) -> Reaches:
+    return [
+        Reach(np.arange(count), np.arange(count) * stride - before, taps, taps * dilation)
+        for count, taps, stride, dilation, before in zip(
+            outputs, map(np.arange, kernel), *window, strict=True
+        )
+    ]
+
+
+def backward_reaches(inputs: Shape, kernel: Shape, window: Window) -> list[Reaches]:
+    """The data gradient as convolutions of dy: one for each set of taps that a stride leaves."""
+    return list(itertools.product(*map(_phases, inputs, kernel, *window)))
+
+
+def _phases(length: int, kernel: int, stride: int, dilation: int, before: int) -> Iterator[Reach]:
+    taps_of: dict[int, list[int]] = defaultdict(list)
+    for tap in reversed(range(kernel)):
+        taps_of[(tap * dilation - before) % stride].append(tap)
+    positions = np.arange(length)
+    for residue, listed in taps_of.items():
+        own, taps = positions[residue::stride], np.array(listed)
+        shifts = (residue + before - taps * dilation) // stride
+        if own.size:
+            yield Reach(own, own // stride + shifts[0], taps, shifts - shifts[0])
+    unread = positions[~np.isin(positions % stride, list(taps_of))]
+    if unread.size:
+        yield Reach(unread, np.zeros_like(unread), positions[:0], positions[:0])
+
+
+def product(parts: Sequence[Array], strides: Sequence[int]) -> Array:
+    """Every sum of one scaled value from each part, row-major."""
+    scaled = (np.asarray(part) * stride for part, stride in zip(parts, strides, strict=False))
+    return np.ravel(functools.reduce(np.add.outer, scaled))
+
+
+class Frame(NamedTuple):
+    """A sample of (depth, height, width, channels) inside a border that holds every tap."""
+
+    inner: Shape
+    shape: Shape
+    before: Shape
+    size: int  # With any slack at the end.
+
+    @staticmethod
+    def around(inner: Shape, all_reaches: Sequence[Reaches], slack: int = 0) -> Frame:
+        """`slack` is how far past its last element a kernel may read or write."""
+        before, shape = [], []
+        for length, reaches in zip(inner, zip(*all_reaches, strict=True), strict=False):
+            reading = [reach for reach in reaches if reach.taps.size]
+            first = min([0, *(int(reach.origins.min()) for reach in reading)])
+            stops = (int(reach.origins.max() + reach.shifts.max()) + 1 for reach in reading)
+            before.append(-first)
+            shape.append(max([length, *stops]) - first)
+        size = math.prod(shape) * inner[-1] + slack
+        size = size if size == math.prod(inner) else round_up(size, 16)
+        return Frame(inner, (*shape, inner[-1]), tuple(before), size)
+
+    @property
+    def is_bare(self) -> bool:
+        return self.size == math.prod(self.inner)
+
+    @property
+    def strides(self) -> Shape:
+        return row_major_strides(self.shape)
+
+    @property
+    def corner(self) -> int:
+        return int(np.dot(self.before, self.strides[:3]))
+
+    def origins(self, reaches: Reaches) -> Array:
+        return product([reach.origins for reach in reaches], self.strides) + self.corner
+
+    def steps(self, reaches: Reaches, channels: int) -> Array:
+        return product([*(reach.shifts for reach in reaches), np.arange(channels)], self.strides)
+
+    def fill(self, emitter: Emitter, x: Buffer) -> Buffer:
+        """`x` in this frame."""
+        if self.is_bare:
+            return x
+        if (x.identity, self) not in emitter.padded:
+            y = emitter.padded[x.identity, self] = emitter.batched(self.size)
+            sizes = {"shape": self.inner, "padded": self.shape, "before": self.before}
+            fields: dict[str, Any] = {
+                name: [depth, height, width * self.inner[-1]]
+                for name, (depth, height, width, *_) in sizes.items()
+            }
+            fields.update(x=x, y=y, y_stride=self.size)
+            emitter.call("pad", "Pad", "y", fields, cycles=2 * emitter.vectors(y), cheap=True)
+        return emitter.padded[x.identity, self]
+
+
+def positions(reaches: Reaches, shape: Shape) -> Array:
+    """The offsets of the outputs in a sample of `shape`."""
+    return product([reach.positions for reach in reaches], row_major_strides(shape))
+
+
+def rows(
+    emitter: Emitter,
+    origins: Array,
+    in_stride: int,
+    outs: Array,
+    out_stride: int,
+    extra: Array | None = None,
+    least: int = TABLE_ROWS,
+) -> dict[str, Any]:
+    """The C struct Rows."""
+    fitting = max(TABLE_ELEMENTS // max(in_stride, out_stride), 1)
+    samples = np.arange(min(divide_up(least, origins.size), emitter.batch, fitting))
+    fields = {
+        "in": table(product([samples, origins], [in_stride, 1])),
+        "out": table(product([samples, outs], [out_stride, 1])),
+        "per_sample": origins.size,
+        "samples": samples.size,
+        "in_stride": in_stride,
+        "out_stride": out_stride,
+    }
+    return fields if extra is None else {**fields, "extra": table(np.tile(extra, samples.size))}

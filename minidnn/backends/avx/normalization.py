@@ -1,0 +1,80 @@
+"""Setting up batch normalisation, and sums by channel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minidnn import ops
+from minidnn.backends.avx.calls import Emitter, temporary
+from minidnn.backends.avx.fused import Epilogue
+from minidnn.buffers import Buffer
+
+
+def _sizes(emitter: Emitter, x: Buffer) -> dict[str, Any]:
+    return {"positions": emitter.per_sample(x) // x.shape[-1], "channels": x.shape[-1]}
+
+
+def _factors(emitter: Emitter, variance: Buffer, eps: float, **fields: Any) -> Buffer:
+    """Returns the gain; see NormFactorsArguments for the rest."""
+    gain = temporary(variance.size)
+    fields.update(variance=variance, eps=eps, gain=gain, channels=variance.size)
+    emitter.call("norm_factors", "NormFactors", "gain offset slope", fields)
+    return gain
+
+
+def moments(emitter: Emitter, op: ops.Moments) -> None:
+    partial = emitter.copies(1 + 2 * op.mean.size, np.float64)
+    fields = {**_sizes(emitter, op.x), "x": op.x, "partial": partial}
+    emitter.call("moments", "Moments", "partial", fields, cycles=2 * emitter.vectors(op.x))
+    merge = {"partials": partial, "copies": emitter.groups, "channels": op.mean.size}
+    merge.update(mean=op.mean, variance=op.variance)
+    emitter.call("merge_moments", "MergeMoments", "mean variance", merge)
+
+
+def fold_norm(emitter: Emitter, op: ops.Norm, bias: Buffer | None) -> tuple[Buffer, Buffer]:
+    """What to multiply a convolution's filters by, and its new bias."""
+    offset = temporary(op.mean.size)
+    given = {"mean": op.mean, "scale": op.scale, "shift": op.shift, "bias": bias}
+    return _factors(emitter, op.variance, op.eps, **given, offset=offset), offset
+
+
+def norm(emitter: Emitter, op: ops.Norm, y: Buffer, epilogue: Epilogue) -> None:
+    fields = {**_sizes(emitter, op.x), "x": op.x, "y": y, "epilogue": epilogue.fields()}
+    gain = _factors(emitter, op.variance, op.eps, scale=op.scale)
+    fields.update(mean=op.mean, slope=gain, offset=op.shift)
+    cheap = epilogue.addend is None and epilogue.gate is None
+    cycles = 3 * emitter.vectors(y)
+    emitter.call("norm", "Norm", "y", fields, cycles=cycles, parts=fields["positions"], cheap=cheap)
+
+
+def norm_grad_data(emitter: Emitter, op: ops.NormGradData) -> None:
+    offset = slope = Buffer.constant(np.zeros(op.mean.size, np.float32))
+    sums: dict[str, Any] = {}
+    if op.dscale:
+        offset, slope = temporary(op.mean.size), temporary(op.mean.size)
+        sums = {"dscale": op.dscale, "dshift": op.dshift, "offset": offset, "slope": slope}
+        sums["inverse_count"] = op.mean.size / op.x.size
+    gain = _factors(emitter, op.variance, op.eps, scale=op.scale, **sums)
+    fields = {**_sizes(emitter, op.x), "x": op.x, "dy": op.dy, "y": op.dx}
+    fields.update(mean=op.mean, slope=slope, offset=offset, gain=gain)
+    cycles = 4 * emitter.vectors(op.x)
+    emitter.call("norm_grad", "Norm", "y", fields, cycles=cycles, parts=fields["positions"])
+
+
+def norm_grad_weights(emitter: Emitter, op: ops.NormGradWeights) -> None:
+    sums, products = emitter.partial(op.dshift), emitter.partial(op.dscale)
+    fields = {**_sizes(emitter, op.x), "dy": op.dy, "x": op.x, "mean": op.mean}
+    fields.update(gain=_factors(emitter, op.variance, op.eps), sums=sums, products=products)
+    cycles = 3 * emitter.vectors(op.x)
+    emitter.call("norm_grad_weights", "ChannelSums", "sums products", fields, cycles=cycles)
+    emitter.add_up(sums, op.dshift)
+    emitter.add_up(products, op.dscale)
+
+
+def sum_channels(emitter: Emitter, dy: Buffer, total: Buffer) -> None:
+    sums = emitter.partial(total)
+    fields = {**_sizes(emitter, dy), "dy": dy, "sums": sums}
+    emitter.call("bias_grad", "ChannelSums", "sums", fields, cycles=emitter.vectors(dy))
+    emitter.add_up(sums, total)

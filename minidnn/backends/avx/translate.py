@@ -1,0 +1,175 @@
+"""From ops to kernel calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minidnn import ops
+from minidnn.backends.avx import arrays, convolution, normalization
+from minidnn.backends.avx.calls import Emitter, Step, divide_up, temporary
+from minidnn.backends.avx.fused import Epilogue, Fused, SparseGrad
+from minidnn.backends.avx.fusion import fuse
+from minidnn.backends.avx.sparse import sparse_gradient
+from minidnn.buffers import Buffer
+
+INSPECTED_PER_SLOT = 1 << 15
+
+
+def translate(program: ops.Program, lanes: int, fast: bool) -> list[Step]:
+    """Without `fast` there is no fusion and no Winograd: one plain kernel for each op."""
+    emitter = Emitter(program.batch, lanes)
+    for op in fuse(program.ops, lanes) if fast else program.ops:
+        emitter.layer = op.layer
+        if isinstance(op, ops.Conv | ops.ConvGradData | ops.Norm):
+            op = Fused(op, op.writes[0], Epilogue())
+        if isinstance(op, ops.Host | ops.Pause):
+            emitter.steps.append(op)
+        elif isinstance(op, Fused) and isinstance(op.first, ops.Norm):
+            normalization.norm(emitter, op.first, op.y, op.epilogue)
+        elif isinstance(op, Fused):
+            convolution.convolve(emitter, op, fast)
+        elif isinstance(op, ops.ConvGradWeights):
+            convolution.weight_gradient(emitter, op, fast)
+        else:
+            _TRANSLATORS[type(op)](emitter, op)
+    return emitter.steps
+
+
+def _same(op: ops.Op, names: str) -> dict[str, Any]:
+    """The fields that the op and the C struct call by one name."""
+    return {name: getattr(op, name) for name in names.split()}
+
+
+def _pool(emitter: Emitter, op: ops.Pool | ops.PoolGrad) -> None:
+    fields = _same(op, "tables indices p")
+    fields.update(reducer=f"REDUCE_{op.reducer.upper()}", is_signed=op.signed)
+    if isinstance(op, ops.Pool):
+        kernel, writes, source, target = "pool", "target indices", op.x, op.y
+    else:
+        kernel, writes, source, target = "pool_grad", "target", op.dy, op.dx
+        fields.update(x=op.x, y=op.y)
+    fields.update(source=source, target=target, channels=target.shape[-1])
+    cycles = 4 * (emitter.vectors(source) + emitter.vectors(target))
+    parts = target.shape[1] * target.shape[2]
+    emitter.call(kernel, "Pool", writes, fields, cycles=cycles, parts=parts)
+
+
+def _index(emitter: Emitter, op: ops.Gather | ops.Scatter) -> None:
+    kernel, plane = ("gather", op.x) if isinstance(op, ops.Gather) else ("scatter", op.y)
+    fields = _same(op, "x y indices")
+    fields.update(indexed=op.indices.shape[1], positions=plane.shape[1], channels=plane.shape[2])
+    emitter.call(kernel, "Index", "y", fields, cycles=2 * emitter.per_sample(op.indices))
+
+
+def _operands(op: Any) -> dict[str, Buffer]:
+    """A function and its gradient share a kernel, which tells them apart by `dy`."""
+    return dict(zip(("x", "dy"), op.reads, strict=False), y=op.writes[0])
+
+
+def _map(emitter: Emitter, op: ops.Map | ops.MapGrad) -> None:
+    size = emitter.per_sample(op.writes[0])
+    fields = {**_operands(op), **_same(op, "a b"), "size": size}
+    fields["function"] = f"MAP_{op.function.upper()}"
+    cycles = size / emitter.lanes * (2 if op.function in ("relu", "affine", "clip") else 15)
+    emitter.call("map", "Map", "y", fields, cycles=cycles, parts=size)
+
+
+def _softmax(emitter: Emitter, op: ops.Softmax | ops.SoftmaxGrad) -> None:
+    size, channels = emitter.per_sample(op.y), op.y.shape[-1]
+    fields = {**_operands(op), "rows": size // channels, "channels": channels}
+    emitter.call("softmax", "Softmax", "y", fields, cycles=20 * size, parts=size // channels)
+
+
+def _fill(emitter: Emitter, op: ops.Fill) -> None:
+    size = emitter.per_sample(op.y)
+    emitter.call("fill", "Fill", "y", {"y": op.y, "size": size}, cycles=size / 4, parts=size)
+
+
+def _dropout(emitter: Emitter, op: ops.Dropout) -> None:
+    fields = {**_same(op, "x y random stream"), "size": emitter.per_sample(op.x)}
+    fields.update(threshold=int(op.rate * 2**32), scale=1 / (1 - op.rate))
+    emitter.call("dropout", "Dropout", "y", fields, cycles=5 * emitter.vectors(op.x))
+
+
+def _jitter(emitter: Emitter, op: ops.Jitter) -> None:
+    fields = _same(op, "x y random stream flip reach inverse")
+    fields.update(zip(("height", "width", "channels"), op.x.shape[1:], strict=True))
+    emitter.call("jitter", "Jitter", "y", fields, cycles=2 * emitter.per_sample(op.x))
+
+
+def _fractional_tables(emitter: Emitter, op: ops.FractionalTables) -> None:
+    fields = _same(op, "tables random stream lengths outputs kernel")
+    emitter.call("fractional_tables", "Fractional", "tables", fields)
+
+
+def _loss(emitter: Emitter, op: ops.Loss) -> None:
+    fields = _same(op, "y weights scale scores dy setting")
+    fields["labels" if op.target.dtype == np.int32 else "target"] = op.target
+    fields.update(function=f"LOSS_{op.function.upper()}", floor=ops.PROBABILITY_FLOOR)
+    fields.update(rows=op.y.shape[1], channels=op.y.shape[2])
+    emitter.call("loss", "Loss", "scores dy", fields, cycles=30 * emitter.per_sample(op.y))
+
+
+def _guard(emitter: Emitter, op: ops.Guard) -> None:
+    slots = max(divide_up(op.gradients.size, INSPECTED_PER_SLOT), 1)
+    findings = temporary(slots + len(op.scores), np.float64)
+    fields = {"values": op.gradients, "size": op.gradients.size, "stride": 1, "slots": slots}
+    fields.update(findings=findings.part(0, (slots,)), measures=op.factor is not None)
+    emitter.call("inspect", "Inspect", "findings", fields, cycles=op.gradients.size, parts=slots)
+    for index, scores in enumerate(op.scores):
+        fields = {"values": scores, "size": scores.shape[0], "stride": 2, "slots": 1}
+        fields["findings"] = findings.part(slots + index, (1,))
+        emitter.call("inspect", "Inspect", "findings", fields, whole=True)
+    fields = {**_same(op, "health factor clip_norm"), "findings": findings, "slots": findings.size}
+    emitter.call("guard", "Guard", "health factor", fields)
+
+
+def _update(emitter: Emitter, op: ops.Update) -> None:
+    fields = {
+        **_same(op, "gradients factor rates weights first second health"),
+        **op.rule._asdict(),
+    }
+    fields.update(rule=f"RULE_{fields.pop('name').upper()}", size=op.weights.size)
+    how = {"cycles": 2 * op.weights.size, "parts": op.weights.size}
+    emitter.call("update", "Update", "weights first second health", fields, **how)
+
+
+def _blend(emitter: Emitter, op: ops.Blend) -> None:
+    fields = {**_same(op, "value running health keep take"), "size": op.running.size}
+    emitter.call("blend", "Blend", "running", fields)
+
+
+def _tally(emitter: Emitter, op: ops.Tally) -> None:
+    fields = {**_same(op, "scores totals health"), "rows": op.scores.shape[0]}
+    emitter.call("tally", "Tally", "totals", fields, whole=True)
+
+
+_TRANSLATORS: dict[type[ops.Op], Callable[[Emitter, Any], None]] = {
+    SparseGrad: sparse_gradient,
+    ops.Pool: _pool,
+    ops.PoolGrad: _pool,
+    ops.Gather: _index,
+    ops.Scatter: _index,
+    ops.Map: _map,
+    ops.MapGrad: _map,
+    ops.Softmax: _softmax,
+    ops.SoftmaxGrad: _softmax,
+    ops.Binary: arrays.binary,
+    ops.Reduce: arrays.reduce,
+    ops.Copy: arrays.strided_copy,
+    ops.Fill: _fill,
+    ops.Moments: normalization.moments,
+    ops.NormGradWeights: normalization.norm_grad_weights,
+    ops.NormGradData: normalization.norm_grad_data,
+    ops.Dropout: _dropout,
+    ops.Jitter: _jitter,
+    ops.FractionalTables: _fractional_tables,
+    ops.Loss: _loss,
+    ops.Guard: _guard,
+    ops.Update: _update,
+    ops.Blend: _blend,
+    ops.Tally: _tally,
+}
