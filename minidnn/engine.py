@@ -45,6 +45,10 @@ class Cursor:
     def restart_epoch(self) -> None:
         self.batch, self.layout, self.sums = 0, [], []
 
+    def finish_epoch(self) -> None:
+        self.epoch += 1
+        self.restart_epoch()
+
     def random(self, first_sample: int = 0) -> Array:
         """The `random` feed: SplitMix64 of the seed and the counter."""
         mask = 0xFFFFFFFFFFFFFFFF
@@ -71,6 +75,8 @@ class _Pending(NamedTuple):
 
 
 class Engine:
+    """Callers hold the gate of its parameters."""
+
     def __init__(self, topology: Topology, parameters: Parameters, cursor: Cursor) -> None:
         self.topology, self.parameters, self.cursor = topology, parameters, cursor
         self.input_shapes = [topology.outer_shape(tensor) for tensor in topology.inputs]
@@ -90,9 +96,8 @@ class Engine:
 
     @enough_memory("the weights")
     def move(self, backend: Backend) -> None:
+        self._idle, self._pending = {}, None
         self.parameters.move(backend)
-        self._idle.clear()
-        self._pending = None
 
     def lowering(self, batch: int, training: bool = False) -> Lowering:
         return Lowering(self.topology, self.parameters, batch, training)
@@ -121,67 +126,58 @@ class Engine:
         return feeds
 
     def predict(self, x: Any) -> list[Any]:
-        # No context managers here: they would take as long as a small network does.
-        gate, ticket = self.parameters.gate, object()
         try:
-            gate.enter(ticket)
             arrays = as_batches("x", x, self.input_shapes, self.parameters.backend)
             count = arrays[0].shape[0]
             if 0 < count <= self.chunk:
                 return self._predict(arrays, 0, count)
             return self._predict_in_chunks(arrays, count) if count else self._empty()
-        except MemoryError:
+        except MemoryError:  # As a decorator it would slow the prediction of one small image.
             with enough_memory("predict"):
                 raise
-        finally:
-            gate.leave(ticket)
 
     @enough_memory("forward")
     def forward(self, x: Any, training: bool) -> list[Any]:
-        with self.parameters.gate.writing():
-            arrays = as_batches("x", x, self.input_shapes, self.parameters.backend)
-            count, state = arrays[0].shape[0], self.parameters.state
-            self._drop_pending()
-            if count == 0:
-                return self._empty()
-            feeds = self.input_feeds(arrays, slice(None))
-            if training:
-                feeds["random"] = self.cursor.random()
-            key = ("forward", count, training, self.trainable_flags())
-            pool, runner = self._borrow(
-                key, lambda: self.lowering(count, training).forward_backward()
-            )
-            results = runner.run(feeds)
-            if training:
-                self.cursor.draws += 1
-                state.version += 1
-            self._pending = _Pending(pool, runner, count, state.version, threading.get_ident())
-            return [results[name].reshape(shape) for name, shape in self._outputs]
+        arrays = as_batches("x", x, self.input_shapes, self.parameters.backend)
+        count, state = arrays[0].shape[0], self.parameters.state
+        self._drop_pending()
+        if count == 0:
+            return self._empty()
+        feeds = self.input_feeds(arrays, slice(None))
+        if training:
+            feeds["random"] = self.cursor.random()
+        key = ("forward", count, training, self.trainable_flags())
+        pool, runner = self._borrow(key, lambda: self.lowering(count, training).forward_backward())
+        results = runner.run(feeds)
+        if training:
+            self.cursor.draws += 1
+            state.version += 1
+        self._pending = _Pending(pool, runner, count, state.version, threading.get_ident())
+        return [results[name].reshape(shape) for name, shape in self._outputs]
 
     @enough_memory("backward")
     def backward(self, dy: Any) -> list[Any]:
-        with self.parameters.gate.writing():
-            pending, backend = self._pending, self.parameters.backend
-            now = self.parameters.state.version, threading.get_ident()
-            if pending is None or (pending.version, pending.thread) != now:
-                raise StateError(
-                    "backward needs a matching forward: the latest, by this thread, on at least "
-                    "one sample, with no backward or change of weights since"
-                )
-            arrays = as_batches("dy", dy, self.output_shapes, backend)
-            if arrays[0].shape[0] != pending.batch:
-                raise ShapeError(
-                    f"dy: forward had {pending.batch} samples, but dy has {arrays[0].shape[0]}"
-                )
-            feeds = {
-                f"dy{index}": backend.take(array, slice(None), self.parameters.dtype)
-                for index, array in enumerate(arrays)
-            }
-            self._pending = None
-            results = pending.runner.run(feeds, phase=1)
-            pending.pool.append(pending.runner)
-            shapes = enumerate(self.input_shapes)
-            return [results[f"dx{at}"].reshape(-1, *shape) for at, shape in shapes]
+        pending, backend = self._pending, self.parameters.backend
+        now = self.parameters.state.version, threading.get_ident()
+        if pending is None or (pending.version, pending.thread) != now:
+            raise StateError(
+                "backward needs a matching forward: the latest, by this thread, on at least "
+                "one sample, with no backward or change of weights since"
+            )
+        arrays = as_batches("dy", dy, self.output_shapes, backend)
+        if arrays[0].shape[0] != pending.batch:
+            raise ShapeError(
+                f"dy: forward had {pending.batch} samples, but dy has {arrays[0].shape[0]}"
+            )
+        feeds = {
+            f"dy{index}": backend.take(array, slice(None), self.parameters.dtype)
+            for index, array in enumerate(arrays)
+        }
+        self._pending = None
+        results = pending.runner.run(feeds, phase=1)
+        pending.pool.append(pending.runner)
+        shapes = enumerate(self.input_shapes)
+        return [results[f"dx{at}"].reshape(-1, *shape) for at, shape in shapes]
 
     def _predict(self, arrays: Sequence[Any], start: int, count: int) -> list[Any]:
         feeds = self.input_feeds(arrays, slice(start, start + count))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from threading import RLock, get_ident
+from typing import Any, TypeVar
 
 from minidnn.errors import StateError
 
+_Result = TypeVar("_Result")
 # Polling keeps a reader's path short, and a writer rarely meets one.
 POLL_SECONDS = 1e-4
 # A step may itself be waiting for the thread that forks, so `fork` cannot wait for ever.
@@ -20,7 +21,10 @@ _gates: set[weakref.ref[Gate]] = set()
 
 
 class Gate:
-    """A writer lets in all who came before it, so a running `fit` starves nobody."""
+    """A writer lets in all who came before it, so a running `fit` starves nobody.
+
+    It takes functions, because Ctrl-C can skip the exit of a context manager written in Python.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -34,37 +38,20 @@ class Gate:
         self._writer: int | None = None
         self._fit: object = None
 
-    def enter(self, ticket: object) -> None:
-        """Start reading. Call it inside the `try` whose `finally` calls `leave`."""
-        # A writer announces itself and then looks for readers; a reader does the reverse.
-        thread = self._readers[ticket] = get_ident()
-        if self._writer is None:
-            return
-        del self._readers[ticket]
-        if self._is_reading(thread):  # The writer is waiting for this thread.
+    def read(self, look: Callable[..., _Result], *arguments: Any) -> _Result:
+        thread, ticket = get_ident(), object()
+        try:
+            # A writer announces itself and then looks for readers; a reader does the reverse.
             self._readers[ticket] = thread
-            return
-        try:
-            self._waiting[ticket] = thread
-            with self._turnstile:
-                self._readers[ticket] = thread
+            if self._writer is not None:
+                self._wait_for_writer(ticket, thread)
+            return look(*arguments)
         finally:
-            self._waiting.pop(ticket, None)
+            self._readers.pop(ticket, None)
 
-    def leave(self, ticket: object) -> None:
-        self._readers.pop(ticket, None)
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        ticket = object()
-        try:
-            self.enter(ticket)
-            yield
-        finally:
-            self.leave(ticket)
-
-    @contextmanager
-    def writing(self, outside_fit: str = "") -> Iterator[None]:
+    def write(
+        self, change: Callable[..., _Result], *arguments: Any, outside_fit: str = ""
+    ) -> _Result:
         """`outside_fit` names a call that is refused, on any thread, while `fit` runs."""
         thread, ticket = get_ident(), object()
         if self._writer == thread or (self._readers and self._is_reading(thread)):
@@ -81,23 +68,33 @@ class Gate:
                     self._writer = thread
                     while self._readers:
                         time.sleep(POLL_SECONDS)
-                    yield
+                    return change(*arguments)
                 finally:
                     self._writer = None
         finally:
             self._waiting.pop(ticket, None)
 
-    @contextmanager
-    def fitting(self) -> Iterator[None]:
-        """Marks a whole `fit`, which takes the gate only a step at a time."""
+    def fit(self, train: Callable[[], _Result]) -> _Result:
+        """Run a whole `fit`, which takes the gate only a step at a time."""
         ticket = object()
         try:
-            with self.writing(outside_fit="fit"):
-                self._fit = ticket
-            yield
+            self.write(setattr, self, "_fit", ticket, outside_fit="fit")
+            return train()
         finally:
             if self._fit is ticket:
                 self._fit = None
+
+    def _wait_for_writer(self, ticket: object, thread: int) -> None:
+        del self._readers[ticket]
+        if self._is_reading(thread):  # The writer is waiting for this thread.
+            self._readers[ticket] = thread
+            return
+        try:
+            self._waiting[ticket] = thread
+            with self._turnstile:
+                self._readers[ticket] = thread
+        finally:
+            self._waiting.pop(ticket, None)
 
     def _is_reading(self, thread: int) -> bool:
         return thread in self._readers.copy().values()
@@ -111,12 +108,12 @@ class Gate:
     def _pause_for_fork(self) -> None:
         """Read across the fork, so that the child does not get half an update."""
         thread = get_ident()
+        if self._is_reading(thread):
+            return
         ticket = "fork", thread
         try:
             self._waiting[ticket] = thread
-            if not self._is_reading(thread) and self._turnstile.acquire(
-                True, FORK_PATIENCE_SECONDS
-            ):
+            if self._turnstile.acquire(timeout=FORK_PATIENCE_SECONDS):
                 self._readers[ticket] = thread
                 self._turnstile.release()
         finally:
@@ -134,7 +131,7 @@ def _before_fork() -> None:
 
 def _in_parent() -> None:
     for gate in _living_gates():
-        gate.leave(("fork", get_ident()))
+        gate._readers.pop(("fork", get_ident()), None)
 
 
 def _in_child() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 from collections.abc import Sequence, Sized
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -63,6 +64,7 @@ class Network:
                 weights = _initial_weights(topology, seed)
             parameters.set(owner, topology.layers, weights)
         self._engine = Engine(topology, parameters, Cursor(seed))
+        self._gate = parameters.gate
         self._trainer: Trainer | None = None
         self._class_names: list[str] | None = None
         self.stop_training = False
@@ -179,16 +181,14 @@ class Network:
 
     def to(self: _Network, backend: str | Backend) -> _Network:
         """Move the weights and optimizer state to another backend."""
-        chosen = get_backend(backend, self.dtype)
-        with self._engine.parameters.gate.writing(outside_fit="to"):
-            self._engine.move(chosen)
+        self._gate.write(self._engine.move, get_backend(backend, self.dtype), outside_fit="to")
         return self
 
     # Running.
 
     def predict(self, x: Any) -> Any:
         """Outputs in inference mode. Safe to call from many threads."""
-        return _bare(self._engine.predict(x))
+        return _bare(self._gate.read(self._engine.predict, x))
 
     def classify(self, images: Any) -> list[Prediction]:
         """Classify paths, encoded bytes or arrays, prepared as the training images were."""
@@ -198,11 +198,12 @@ class Network:
 
     def forward(self, x: Any, training: bool = False) -> Any:
         """The output, keeping what `backward` needs. Training mode updates batch statistics."""
-        return _bare(self._engine.forward(x, arguments.flag("forward", "training", training)))
+        training = arguments.flag("forward", "training", training)
+        return _bare(self._gate.write(self._engine.forward, x, training))
 
     def backward(self, dy: Any) -> Any:
         """The gradient for the input of the last `forward`, given the one for its output."""
-        return _bare(self._engine.backward(dy))
+        return _bare(self._gate.write(self._engine.backward, dy))
 
     # Training.
 
@@ -223,12 +224,15 @@ class Network:
         """Choose the optimizer and the loss (one, or one per output). Optimizer state restarts."""
         engine = self._engine
         trainer = Trainer(engine, optimizer, loss, 1.0 if loss_weights is None else loss_weights)
-        with engine.parameters.gate.writing(outside_fit="compile"):
+
+        def restart() -> None:
             for name in MOMENTS:
                 engine.parameters.write(engine.parameters.arenas[name], 0)
             engine.cursor.step = 0
             engine.cursor.restart_epoch()
             self._trainer = trainer
+
+        self._gate.write(restart, outside_fit="compile")
 
     @enough_memory("fit")
     def fit(
@@ -252,7 +256,8 @@ class Network:
         Returns each logged value by epoch. An interrupted epoch over arrays is continued, and
         counts as the first. With `comm`, an MPI communicator, its ranks share each batch.
         """
-        return fit(
+        train = functools.partial(
+            fit,
             self,
             x,
             y,
@@ -267,12 +272,15 @@ class Network:
             class_weight=class_weight,
             comm=comm,
         )
+        return self._gate.fit(train)
 
     @enough_memory("train_step")
     def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
         """One update on one batch. Returns the loss before it."""
-        with self._engine.parameters.gate.writing(outside_fit="train_step"):
-            return self._compiled("train_step").train_step(x, y, sample_weight)
+        return self._gate.write(
+            lambda: self._compiled("train_step").train_step(x, y, sample_weight),
+            outside_fit="train_step",
+        )
 
     @enough_memory("evaluate")
     def evaluate(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
@@ -324,7 +332,8 @@ class Network:
     @enough_memory("a copy of the network")
     def _snapshot(self) -> Snapshot:
         parameters = self._engine.parameters
-        with parameters.gate.reading():
+
+        def take() -> Snapshot:
             trainer, stepped = self._trainer, self._engine.cursor.step > 0
             return Snapshot(
                 sequential=isinstance(self, Sequential),
@@ -340,6 +349,8 @@ class Network:
                 class_names=self.class_names,
                 metadata=copy.copy(self.metadata),
             )
+
+        return self._gate.read(take)
 
     def _compiled(self, call: str) -> Trainer:
         if self._trainer is None:

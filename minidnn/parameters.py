@@ -74,13 +74,13 @@ class Parameters:
 
     @enough_memory("a copy of the weights")
     def get(self, layers: Sequence[Layer]) -> list[Array]:
-        with self.gate.reading():
-            return [self.read(buffer) for layer in layers for buffer in self.buffers[layer]]
+        buffers = [buffer for layer in layers for buffer in self.buffers[layer]]
+        return self.gate.read(lambda: [self.read(buffer) for buffer in buffers])
 
     @enough_memory("a copy of the gradients")
     def gradients(self, layers: Sequence[Layer]) -> list[Array]:
-        with self.gate.reading():
-            return [self.read(self.beside("gradients", item)) for item in self.trainable(layers)]
+        buffers = [self.beside("gradients", weights) for weights in self.trainable(layers)]
+        return self.gate.read(lambda: [self.read(buffer) for buffer in buffers])
 
     @enough_memory("the weights")
     def set(self, owner: str, layers: Sequence[Layer], arrays: Sequence[Any]) -> None:
@@ -90,9 +90,12 @@ class Parameters:
             found = len(arrays) if isinstance(arrays, list | tuple) else type(arrays).__name__
             raise ShapeError(f"{owner}: expected a list of {len(buffers)} arrays, got {found}")
         checked = list(map(self._checked, labels, buffers, arrays))
-        with self.gate.writing():
+
+        def write_all() -> None:
             for buffer, values in zip(buffers, checked, strict=True):
                 self.write(buffer, values)
+
+        self.gate.write(write_all)
 
     def _checked(self, label: str, buffer: Buffer, given: Any) -> Array:
         with np.errstate(over="ignore"):

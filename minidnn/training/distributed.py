@@ -93,12 +93,15 @@ class Ranks(Team):
 
     def follow_first(self, engine: Engine) -> None:
         parameters = engine.parameters
-        with parameters.gate.writing():
+
+        def follow() -> None:
             for name in ("weights", "statistics", *MOMENTS):
                 values = parameters.read(parameters.arenas[name])
                 self._comm.Bcast(values, root=0)
                 parameters.write(parameters.arenas[name], values)
             vars(engine.cursor).update(self.first(vars(engine.cursor)))
+
+        parameters.gate.write(follow)
 
     @contextmanager
     def agreeing(self) -> Iterator[dict[str, Any]]:

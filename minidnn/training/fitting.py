@@ -26,36 +26,36 @@ def fit(
     comm: Any,
     **data_options: Any,
 ) -> History:
+    """The caller holds `Gate.fit`."""
     engine = network._engine
     team = team_for(comm, engine)
-    with engine.parameters.gate.fitting():
-        network.stop_training = False
-        seed = team.first(engine.cursor.seed)
-        with team.agreeing() as facts:
-            trainer = network._compiled("fit")
-            epochs = arguments.integer("fit", "epochs", epochs, least=0)
-            trainer.check_augmentation()
-            validation = _validation_source(trainer, validation_data)
-            data, validation = _training_source(trainer, x, y, validation, seed, **data_options)
-            for name, source in (("fit", data), ("validation_data", validation)):
-                if isinstance(source, Stream):
-                    source.check_repeatable(name, epochs)
-            loop = Loop(network, trainer, team, data, validation, callbacks, verbose)
-            if team.size > 1:
-                facts.update(_facts(trainer, data, validation), epochs=epochs)
-        with team.working():
-            team.follow_first(engine)
+    network.stop_training = False
+    seed = team.first(engine.cursor.seed)
+    with team.agreeing() as facts:
+        trainer = network._compiled("fit")
+        epochs = arguments.integer("fit", "epochs", epochs, least=0)
+        trainer.check_augmentation()
+        validation = _validation_source(trainer, validation_data)
+        data, validation = _training_source(trainer, x, y, validation, seed, **data_options)
+        for name, source in (("fit", data), ("validation_data", validation)):
+            if isinstance(source, Stream):
+                source.check_repeatable(name, epochs)
+        loop = Loop(network, trainer, team, data, validation, callbacks, verbose)
+        if team.size > 1:
+            facts.update(_facts(trainer, data, validation), epochs=epochs)
+    with team.working():
+        team.follow_first(engine)
 
-        old_names, old_draws = network.class_names, engine.cursor.draws
-        names = getattr(x, "class_names", None)
-        try:
-            if epochs and names is not None and network._fits_classes(names):
-                network.class_names = names
-            return loop.run(epochs)
-        except BaseException:
-            if engine.cursor.draws == old_draws:
-                network.class_names = old_names
-            raise
+    old_names, old_draws = network.class_names, engine.cursor.draws
+    names = getattr(x, "class_names", None)
+    try:
+        if epochs and names is not None and network._fits_classes(names):
+            network.class_names = names
+        return loop.run(epochs)
+    except BaseException:
+        if engine.cursor.draws == old_draws:
+            network.class_names = old_names
+        raise
 
 
 def _training_source(

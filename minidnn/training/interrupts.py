@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
+_Result = TypeVar("_Result")
 # What `signal` wraps. The wrappers' search for enum names would cost a small step 50 µs.
 signal = importlib.import_module("_signal")
 # Those that people and job schedulers send to have a run stop or save.
@@ -17,7 +18,7 @@ SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Shield:
-    """Inside `with shield:`, the signals that `installed` took over wait until the block ends.
+    """During `cover`, the signals that `installed` took over wait until the function returns.
 
     They pass at once while `harmless()` is true, so that a slow step does not delay Ctrl-C.
     """
@@ -45,13 +46,14 @@ class Shield:
                 if found != self._receive:  # A callback or a handler has installed another.
                     signal.signal(taken, found)
 
-    def __enter__(self) -> None:
-        self._raised = True
-
-    def __exit__(self, *exception: object) -> None:
-        self._raised = False
-        while self._waiting:
-            self._receive(*self._waiting.pop(0))
+    def cover(self, change: Callable[..., _Result], *arguments: Any) -> _Result:
+        try:
+            self._raised = True
+            return change(*arguments)
+        finally:
+            self._raised = False
+            while self._waiting:
+                self._receive(*self._waiting.pop(0))
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if self._raised and not self._harmless():

@@ -100,9 +100,7 @@ class Loop:
             if self.validation is not None:
                 scores = self.trainer.evaluate(self.validation, self.team)
                 logs.update({f"val_{name}": value for name, value in scores.items()})
-            with self.gate.writing(), self.shield:
-                cursor.epoch += 1
-                cursor.restart_epoch()
+            self.gate.write(self.shield.cover, cursor.finish_epoch)
             if progress:
                 progress.show(logs)
             return logs
@@ -112,12 +110,10 @@ class Loop:
 
     def _train(self, done: int, progress: Progress | None) -> bool:
         """Take the steps of the epoch after the first `done`. Returns whether it got to the end."""
-        with self.gate.writing():
-            self.trainer.start_sums(self.cursor.sums if done else [])
+        self.gate.write(self.trainer.start_sums, self.cursor.sums if done else [])
         try:
             for index, batch in enumerate(self.data.epoch(self.cursor, done, self.team), done):
-                with self.gate.writing(), self.shield:
-                    self._step(index, batch)
+                self.gate.write(self.shield.cover, self._step, index, batch)
                 if progress:
                     progress.advance(self._logs)
                 if self.watches_batches:
@@ -130,8 +126,7 @@ class Loop:
             return False
         finally:
             if self.trainer.unsettled:
-                with self.gate.writing(), self.shield:
-                    self._settle()
+                self.gate.write(self.shield.cover, self._settle)
 
     def _step(self, index: int, batch: Batch) -> None:
         if self.ranks:

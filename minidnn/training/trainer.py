@@ -83,9 +83,13 @@ class Trainer:
         self.check_augmentation()
         batch = self.samples(x, y, sample_weight).whole()
         self.start_sums([])
-        with Shield(self.can_abandon_step).installed() as shield, shield:
+
+        def whole_step() -> list[float]:
             self.step(batch)
-            return self.logs(self.settle())["loss"]
+            return self.settle()
+
+        with Shield(self.can_abandon_step).installed() as shield:
+            return self.logs(shield.cover(whole_step))["loss"]
 
     def start_sums(self, sums: list[float]) -> None:
         """Have the next steps add to `sums`, or if that is empty to zeros."""
@@ -141,11 +145,14 @@ class Trainer:
 
     def evaluate(self, source: Iterable[Samples], team: Team = ALONE) -> Logs:
         engine, sums = self.engine, np.zeros(SUMS * len(self.losses))
+
+        def add(samples: Samples) -> None:
+            for batch in samples.batches(engine.chunk):
+                sums.reshape(-1, SUMS)[:, [LOSS, METRIC]] += self._score(batch)
+                _add_masses(sums, batch)
+
         for samples in source:
-            with engine.parameters.gate.reading():
-                for batch in samples.share(team).batches(engine.chunk):
-                    sums.reshape(-1, SUMS)[:, [LOSS, METRIC]] += self._score(batch)
-                    _add_masses(sums, batch)
+            engine.parameters.gate.read(add, samples.share(team))
         return self.logs(team.total(sums))
 
     def logs(self, sums: Sequence[float] | Array) -> Logs:
