@@ -43,14 +43,15 @@ class Op:
         return list(self._buffers(written=True))
 
     def with_buffers(self: _Op, replace: Callable[[Buffer], Buffer]) -> _Op:
-        def replaced(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(replaced, value))
-            return replace(value) if isinstance(value, Buffer) else value
-
         twin = copy.copy(self)
-        vars(twin).update({field: replaced(value) for field, value in vars(self).items()})
+        vars(twin).update({field: _replaced(value, replace) for field, value in vars(self).items()})
         return twin
+
+
+def _replaced(value: Any, replace: Callable[[Buffer], Buffer]) -> Any:
+    if type(value) is tuple:
+        return tuple(_replaced(item, replace) for item in value)
+    return replace(value) if isinstance(value, Buffer) else value
 
 
 class Window(NamedTuple):
