@@ -1,0 +1,1 @@
+"""minidnn's speed beside PyTorch and ONNX Runtime: python -m benchmarks --help"""

@@ -1,0 +1,199 @@
+"""What is measured. Each network is defined here once, and the peers' copies derive from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+import minidnn as nn
+from minidnn.buffers import Array, Shape
+from minidnn.layers.base import Tensor
+
+CLASSES, BATCH = 10, 64
+Step = Callable[[Tensor], Tensor]
+
+
+def _chain(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    for step in steps:
+        x = step(x)
+    return x
+
+
+def _normed(
+    filters: int, kernel: int | Shape, stride: int = 1, padding: int | Shape = 0, groups: int = 1
+) -> list[Step]:
+    convolution = nn.Conv2D(filters, kernel, stride, padding, groups=groups, use_bias=False)
+    return [convolution, nn.BatchNorm()]
+
+
+def _residual(filters: int, stride: int) -> Step:
+    def block(x: Tensor) -> Tensor:
+        path = [*_normed(filters, 3, stride, 1), nn.ReLU(), *_normed(filters, 3, 1, 1)]
+        y = _chain(x, path)
+        skip = x if stride == 1 else nn.Conv2D(filters, 1, stride)(x)
+        return nn.ReLU()(nn.Add()([skip, y]))
+
+    return block
+
+
+def _separable(channels: int, filters: int, stride: int, activation: type[nn.Layer]) -> list[Step]:
+    depthwise = _normed(channels, 3, stride, 1, groups=channels)
+    return [*depthwise, activation(), *_normed(filters, 1), activation()]
+
+
+def _lenet() -> list[Step]:
+    return [
+        *(nn.Conv2D(6, 5, padding="same"), nn.ReLU(), nn.MaxPool2D(2)),
+        *(nn.Conv2D(16, 5), nn.ReLU(), nn.MaxPool2D(2)),
+        *(nn.Flatten(), nn.Dense(120), nn.ReLU(), nn.Dense(84), nn.ReLU()),
+    ]
+
+
+def _convnet() -> list[Step]:
+    return [
+        *(nn.Conv2D(32, 3), nn.ReLU(), nn.MaxPool2D(2)),
+        *(nn.Conv2D(64, 3), nn.ReLU(), nn.MaxPool2D(2)),
+        *(nn.Flatten(), nn.Dropout(0.5)),
+    ]
+
+
+def _cifar() -> list[Step]:
+    steps: list[Step] = []
+    for filters in (32, 32, 64):
+        steps += [nn.Conv2D(filters, 5, padding="same"), nn.MaxPool2D(2), nn.ReLU()]
+    return [*steps, nn.Flatten(), nn.Dense(64), nn.ReLU()]
+
+
+def _resnet8() -> list[Step]:
+    blocks = [_residual(16, 1), _residual(32, 2), _residual(64, 2)]
+    return [*_normed(16, 3, 1, 1), nn.ReLU(), *blocks, nn.GlobalAvgPool2D()]
+
+
+def _dscnn() -> list[Step]:
+    steps = [*_normed(64, (10, 4), 2, (5, 1)), nn.ReLU()]
+    for _ in range(4):
+        steps += _separable(64, 64, 1, nn.ReLU)
+    return [*steps, nn.GlobalAvgPool2D()]
+
+
+def _photo() -> list[Step]:
+    """The classifier of image-folder tutorials."""
+    steps: list[Step] = []
+    for filters in (16, 32, 64, 64):
+        steps += [nn.Conv2D(filters, 3, padding="same"), nn.ReLU(), nn.MaxPool2D(2)]
+    return [*steps, nn.Flatten(), nn.Dense(64), nn.ReLU()]
+
+
+def _signal() -> list[Step]:
+    """Activity recognition from six sensor channels."""
+    steps: list[Step] = []
+    for filters, kernel in ((32, 7), (64, 5), (64, 3)):
+        steps += [nn.Conv1D(filters, kernel, padding="same"), nn.ReLU(), nn.MaxPool1D(2)]
+    return [*steps, nn.GlobalAvgPool1D()]
+
+
+def _vgg() -> list[Step]:
+    steps: list[Step] = []
+    for filters in (16, 32, 64):
+        for _ in range(2):
+            steps += [*_normed(filters, 3, 1, 1), nn.ReLU()]
+        steps.append(nn.MaxPool2D(2))
+    return [*steps, nn.Flatten(), nn.Dense(128), nn.ReLU(), nn.Dropout(0.5)]
+
+
+def _mobilenet() -> list[Step]:
+    steps = [*_normed(16, 3, 2, 1), nn.ReLU6()]
+    for channels, filters, stride in ((16, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2)):
+        steps += _separable(channels, filters, stride, nn.ReLU6)
+    return [*steps, nn.GlobalAvgPool2D()]
+
+
+def _tanh() -> list[Step]:
+    """Average pools, and sizes that fill no vector."""
+    return [
+        *(nn.Conv2D(11, 5), nn.Tanh(), nn.AvgPool2D(2)),
+        *(nn.Conv2D(23, 4), nn.Tanh(), nn.AvgPool2D(2)),
+        *(nn.Flatten(), nn.Dense(75), nn.Tanh()),
+    ]
+
+
+def _strided() -> list[Step]:
+    """Strides in place of pools."""
+    steps: list[Step] = []
+    for filters, kernel in ((24, 5), (48, 3), (96, 3)):
+        steps += [nn.Conv2D(filters, kernel, 2, kernel // 2), nn.LeakyReLU()]
+    return [*steps, nn.Flatten()]
+
+
+class Workload(NamedTuple):
+    input_shape: Shape
+    body: Callable[[], list[Step]]  # All but the last Dense.
+
+
+MAIN = {
+    "lenet": Workload((28, 28, 1), _lenet),
+    "convnet": Workload((28, 28, 1), _convnet),
+    "cifar": Workload((32, 32, 3), _cifar),
+    "resnet8": Workload((32, 32, 3), _resnet8),
+    "dscnn": Workload((49, 10, 1), _dscnn),
+}
+OTHERS = {
+    "photo": Workload((128, 128, 3), _photo),
+    "signal": Workload((256, 6), _signal),
+    "vgg": Workload((32, 32, 3), _vgg),
+    "mobilenet": Workload((48, 48, 3), _mobilenet),
+    "tanh": Workload((33, 33, 3), _tanh),
+    "strided": Workload((40, 40, 3), _strided),
+}
+NETWORKS = MAIN | OTHERS
+
+
+class Pooling(NamedTuple):
+    shape: Shape  # With the batch.
+    layer: Callable[[], nn.Layer]
+
+
+POOLINGS = {
+    "max2x2": Pooling((64, 32, 32, 32), lambda: nn.MaxPool2D(2)),
+    "avg2x2": Pooling((64, 32, 32, 32), lambda: nn.AvgPool2D(2)),
+    "lp2x2": Pooling((64, 32, 32, 32), lambda: nn.LPPool2D(2, 2)),
+    "fractional": Pooling((64, 32, 32, 32), lambda: nn.FractionalMaxPool2D(22, 2)),
+    "max3x3s2": Pooling((16, 112, 112, 64), lambda: nn.MaxPool2D(3, 2, 1)),
+    "adaptive": Pooling((32, 20, 20, 128), lambda: nn.AdaptiveAvgPool2D(7)),
+    "max2x2x2": Pooling((8, 16, 32, 32, 32), lambda: nn.MaxPool3D(2)),
+}
+
+
+def network(name: str, backend: str, input_shape: Shape | None = None) -> nn.Network:
+    """Compiled, and with the same weights in every process."""
+    workload = NETWORKS[name]
+    start = nn.Input(input_shape or workload.input_shape)
+    net = nn.Graph(start, _chain(start, [*workload.body(), nn.Dense(CLASSES)]), backend, seed=0)
+    # Biases and statistics leave 0 and 1, or a copy that forgot them would give the same outputs.
+    rng, weights = np.random.default_rng(0), net.get_weights()
+    net.set_weights([w + rng.uniform(-0.1, 0.1, w.shape) * (w.ndim == 1) for w in weights])
+    net.compile(nn.Adam(), nn.SoftmaxCrossEntropy())
+    return net
+
+
+def pooling_network(name: str, backend: str) -> nn.Network:
+    shape, layer = POOLINGS[name]
+    return nn.Sequential([layer()], shape[1:], backend)
+
+
+def random_data(sample_shape: Shape, count: int) -> tuple[Array, Array]:
+    rng = np.random.default_rng(0)
+    return rng.standard_normal((count, *sample_shape), np.float32), rng.integers(0, CLASSES, count)
+
+
+def flops_per_sample(name: str, training: bool) -> int:
+    """By direct convolution. Training adds both gradients, but none for the network's input."""
+    net, total = network(name, "numpy"), 0
+    for layer in net.layers:
+        if isinstance(layer, nn.Dense | nn.Conv1D | nn.Conv2D):
+            passes = (2 if layer.input is net.input else 3) if training else 1
+            positions = int(np.prod(layer.output.shape[:-1]))
+            total += 2 * passes * positions * layer.get_weights()[0].size
+    return total
