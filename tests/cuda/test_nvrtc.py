@@ -16,10 +16,8 @@ MAY_USE_FLOAT64 = ("take<", "guard_squares", "guard_decide", "tally")
 def compiled(source, kernels, architecture, *options):
     """The PTX of each kernel. The machine code is built too, which is where spills show."""
     nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
-    from cupy._core.core import assemble_cupy_compiler_options
-
     options = (
-        *assemble_cupy_compiler_options(library.OPTIONS),
+        *library.OPTIONS,
         *("-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}"),
         *(f"--ptxas-options={option}" for option in NO_SPILLS),
         *options,
@@ -35,7 +33,9 @@ def compiled(source, kernels, architecture, *options):
         assert "warning" not in nvrtc.getProgramLog(program)
         assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
         entries = re.split(r"\.entry (\w+)", nvrtc.getPTX(program).decode())
-        by_symbol = dict(zip(entries[1::2], entries[2::2], strict=True))
+        bodies = (text.partition("\n.func")[0] for text in entries[2::2])
+        by_symbol = dict(zip(entries[1::2], bodies, strict=True))
+        assert all("ret;" in body for body in by_symbol.values())
         return {kernel: by_symbol[nvrtc.getLoweredName(program, kernel)] for kernel in kernels}
     finally:
         nvrtc.destroyProgram(program)

@@ -83,7 +83,7 @@ def _norm(sketch: Sketch, shape: Shape, training: bool = True) -> None:
     else:
         mean = sketch.weights(channels)
         variance = sketch.state("weights", sketch.uniform(0, 2, channels))
-    sums = (dscale, dshift) if training else (None, None)
+    sums = (dscale if training else None, dshift if training else None)
     sketch.add(
         ops.Norm(x, mean, variance, scale, shift, sketch.output("y", shape), eps),
         ops.NormGradWeights(x, mean, variance, dy, dscale, dshift, eps),

@@ -60,14 +60,14 @@ def _pool(
     sketch.nonfinite = not np.isfinite(choices).all()
     if reducer == "power" and choices:
         sketch.floor = 1e-30
-    packed = Buffer.constant(connections.pack())
+    packed, power = Buffer.constant(connections.pack()), power if reducer == "power" else {}
     _both_ways(sketch, values.astype(dtype), packed, connections.output_shape, reducer, **power)
 
 
 def _irregular(sketch: Sketch, reducer: ops.Reducer) -> None:
     """The answer comes from a plain loop over the lists, so it shares no code with any backend."""
     axes = tuple(map(Axis.of_lists, IRREGULAR_LENGTHS, IRREGULAR_WINDOWS))
-    _pool(sketch, axes, 11, reducer, **({"p": 3.0} if reducer == "power" else {}))
+    _pool(sketch, axes, 11, reducer, p=3.0)
     x, dy = (sketch.feeds[name].astype(float) for name in ("x", "dy"))
     y, dx, indices = np.zeros_like(dy), np.zeros_like(x), np.zeros(dy.shape, int)
     for at in np.ndindex(dy.shape):
@@ -122,11 +122,10 @@ def cases() -> Iterator[Case]:
     windows = Sliding(7, 3, 2, 1, 1, 1).table(), Sliding(6, 2).table()
     halving = Sliding(6, 2, 2).table(), Sliding(8, 2, 2).table()
     for reducer in REDUCERS:
-        power = {"p": 2.0} if reducer == "power" else {}
         for name, batch, channels, axes in _geometries():
-            yield pool(name, reducer, batch, axes=axes, channels=channels, **power)
+            yield pool(name, reducer, batch, axes=axes, channels=channels, p=2.0)
         for dtype in ("float16", "float64"):
-            yield pool(dtype, reducer, axes=windows, channels=17, dtype=dtype, **power)
+            yield pool(dtype, reducer, axes=windows, channels=17, dtype=dtype, p=2.0)
         yield Case(f"pool-{reducer}-irregular", _irregular, reducer=reducer)
 
     for name, choices in {
@@ -140,14 +139,14 @@ def cases() -> Iterator[Case]:
                 f"{name}-{dtype}", "max", axes=windows, channels=9, dtype=dtype, choices=choices
             )
 
-    usual = {"axes": windows, "channels": 9}
+    usual: dict[str, Any] = {"axes": windows, "channels": 9}
     yield pool("infinities", "sum", choices=(1.0,) * 9 + (math.inf, -math.inf), **usual)
     yield pool("undivided", "sum", axes=tuple(axis.summing() for axis in windows), channels=8)
     yield pool("p1", "power", p=1.0, **usual)
     yield pool("p2.3", "power", p=2.3, **usual)
     yield pool("signed", "power", p=1.0, signed=True, **usual)
     yield pool("signed-p2", "power", p=2.0, signed=True, **usual)
-    tiles = {"axes": halving, "channels": 9}
+    tiles: dict[str, Any] = {"axes": halving, "channels": 9}
     yield pool("zeros", "power", p=2.0, choices=(0.0, 0.0, 0.0, -3.0), **tiles)
     yield pool("tiny", "power", p=8.0, choices=(1e-6, -2e-6), **tiles)
     yield pool("huge", "power", p=17.0, choices=(255.0, -200.0), **tiles)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -124,7 +125,7 @@ def _loss_cases() -> Iterator[Case]:
         name = f"loss-{function}"
         yield Case(name, _loss, 19, function=function, shape=(1, 10))
         yield Case(f"{name}-one-channel", _loss, 1, function=function, shape=(3, 1))
-        rich = {"function": function, "weighted": True, "setting": setting}
+        rich: dict[str, Any] = {"function": function, "weighted": True, "setting": setting}
         yield Case(f"{name}-weighted", _loss, shape=(5, 67), **rich)
         if function in ("softmax_cross_entropy", "cross_entropy"):
             yield Case(f"{name}-labels", _loss, 19, function=function, shape=(1, 10), labels=True)
@@ -134,7 +135,7 @@ def _loss_cases() -> Iterator[Case]:
         ("cross_entropy", True, (0.0, 0.5)),
         ("sigmoid_cross_entropy", False, (-1000.0, 0.0, 1000.0)),
     ]:
-        extreme = {"function": function, "labels": labels, "choices": choices}
+        extreme: dict[str, Any] = {"function": function, "labels": labels, "choices": choices}
         yield Case(f"loss-{function}-ties-and-extremes", _loss, 19, shape=(2, 5), **extreme)
 
 

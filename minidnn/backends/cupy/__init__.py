@@ -12,7 +12,7 @@ from minidnn.backends.cupy import feeds
 from minidnn.backends.cupy.device import Device
 from minidnn.backends.cupy.runner import CupyRunner
 from minidnn.buffers import Array
-from minidnn.errors import BackendError
+from minidnn.errors import BackendError, DataError
 from minidnn.ops import Program
 
 # DLPack's numbers for CUDA memory and CUDA managed memory.
@@ -59,8 +59,8 @@ class CupyBackend(Backend):
         with self.device.selected():
             try:
                 adopted = array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
-            except (BufferError, NotImplementedError) as error:
-                raise BackendError(f"the device array cannot be shared: {error}") from error
+            except (BufferError, NotImplementedError, TypeError) as error:
+                raise DataError(f"the device array cannot be shared: {error}") from error
         if adopted.device.id != self.device.index:
             raise BackendError(
                 f"the array is on GPU {adopted.device.id}, and this backend uses GPU "

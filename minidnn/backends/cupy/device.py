@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +43,7 @@ class Device:
         self.cupy = _import_cupy()
         _check_driver(self.cupy, index)
         self.index = index
+        self._process = os.getpid()
         self._lock = threading.RLock()
         self._kernels: dict[str, Any] = {}
         self._loans: deque[Loan] = deque()
@@ -57,6 +59,11 @@ class Device:
     @contextmanager
     def selected(self) -> Iterator[None]:
         """Make this GPU current, and turn CuPy's errors into ours."""
+        if os.getpid() != self._process:
+            raise BackendError(
+                "CUDA cannot be used in a process that was forked after it started: "
+                "use multiprocessing's 'spawn' start method"
+            )
         cuda = self.cupy.cuda
         try:
             with cuda.Device(self.index):
@@ -70,8 +77,8 @@ class Device:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Make our stream current too. Other threads wait, or a capture would record their work."""
-        with self._lock, self.selected(), self.stream:
+        """Make our stream current too, for one thread at a time."""
+        with self.selected(), self._lock, self.stream:
             yield
 
     @contextmanager
@@ -102,9 +109,9 @@ class Device:
                 self._kernels[name] = module.get_function(name)
             except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError):
                 raise
-            except Exception as error:  # A missing library or header raises all sorts.
+            except Exception as error:  # A missing library raises all sorts.
                 raise BackendError(
-                    f"CuPy cannot compile {file} ({error}): to get NVRTC and its headers, {INSTALL}"
+                    f"CuPy cannot compile {file} ({error}): to get NVRTC, {INSTALL}"
                 ) from error
         return self._kernels[name]
 
@@ -118,13 +125,14 @@ class Device:
         return lambda: kernel(launch.grid, (launch.block,), arguments)
 
     def capture(self, calls: Sequence[Callable[[], None]]) -> Any:
-        """Record launches as a graph. Nothing runs."""
-        self.stream.begin_capture()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph = self.stream.end_capture()
+        """Record launches as a graph. Nothing runs, and our stream stays usable meanwhile."""
+        with self.cupy.cuda.Stream(non_blocking=True) as recorder:
+            recorder.begin_capture()
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph = recorder.end_capture()
         return graph
 
     def view(self, block: Any, offset: int, size: int, dtype: Any) -> Any:

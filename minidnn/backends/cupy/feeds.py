@@ -133,5 +133,5 @@ def _taking(
     if source.name not in types:
         raise DataError(f"a device array must hold real numbers of a NumPy type, got {source}")
     row_stride, *within = (stride // source.itemsize for stride in strides)
-    settings = divisor(math.prod(sample)), walk(sample, within), np.int64(row_stride)
-    return typed("take", target), tuple(map(by_value, (*settings, types[source.name])))
+    settings = divisor(math.prod(sample)), walk(sample, within), types[source.name]
+    return typed("take", target), (*map(by_value, settings), np.int64(row_stride))

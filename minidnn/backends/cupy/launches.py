@@ -55,6 +55,7 @@ def typed(template: str, dtype: np.dtype[Any], *more: str) -> str:
 
 def divisor(value: int) -> Struct:
     """Granlund and Montgomery's round-up method."""
+    value = int(value)
     shift = (value - 1).bit_length()
     return value, (((1 << shift) - value) << 32) // value + 1, shift
 
@@ -85,13 +86,14 @@ def check_size(elements: int) -> None:
 def by_value(argument: Any) -> Any:
     """An int as `int`, a float as `float`, and nested tuples of ints as a struct.
 
-    CuPy would pass Python's numbers as 64 bits, whatever the kernel expects. NumPy's keep theirs.
+    CuPy would pass Python's numbers as 64 bits, whatever the kernel expects. NumPy's floats and
+    unsigned integers keep their types.
     """
     if isinstance(argument, tuple):
         return _struct(argument)
-    if isinstance(argument, np.generic) or not isinstance(argument, int | float):
-        return argument
-    return np.int32(argument) if isinstance(argument, int) else np.float32(argument)
+    if isinstance(argument, int | np.signedinteger):
+        return np.int32(int(argument))
+    return np.float32(argument) if type(argument) is float else argument
 
 
 @functools.lru_cache(maxsize=256)

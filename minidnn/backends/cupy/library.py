@@ -11,7 +11,13 @@ from minidnn.errors import BackendError
 
 FOLDER = Path(__file__).with_name("kernels")
 OPTIONS = ("--std=c++17",)
-C_TYPES = {"float16": "__half", "float32": "float", "float64": "double", "int32": "int"}
+C_TYPES = {
+    "float16": "Half",
+    "float32": "float",
+    "float64": "double",
+    "int32": "int",
+    "uint32": "unsigned",
+}
 TILE_COLUMNS = (16, 32, 64)
 
 
@@ -20,11 +26,12 @@ def variant(template: str, *arguments: object) -> str:
 
 
 def _variants(templates: str, *choices: tuple[object, ...]) -> tuple[str, ...]:
-    return tuple(variant(*chosen) for chosen in itertools.product(templates.split(), *choices))
+    combinations = list(itertools.product(*choices))
+    return tuple(variant(name, *chosen) for name in templates.split() for chosen in combinations)
 
 
 _PASSES = ("FORWARD", "GRAD_DATA", "GRAD_WEIGHTS")
-_REALS = ("__half", "float", "double")
+_REALS = ("Half", "float", "double")
 # Each file is compiled when one of its kernels is first needed.
 KERNELS: dict[str, tuple[str, ...]] = {
     "arrays.cu": _variants("fill copy take", tuple(C_TYPES.values())),
@@ -37,7 +44,8 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "maps.cu": ("map", "map_grad", "binary"),
     "pooling.cu": (
         *_variants("pool pool_grad", _REALS, ("MAX", "SUM", "POWER")),
-        *_variants("gather scatter", _REALS),
+        *_variants("scatter", _REALS),
+        "gather",
     ),
     "random.cu": ("dropout", "jitter", "fractional_tables"),
     "sums.cu": (

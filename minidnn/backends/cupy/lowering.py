@@ -33,16 +33,7 @@ ENOUGH_THREADS = 1 << 16
 SHORTEST_PART = 16
 MOST_PARTS = 1024
 # All other ops compute in float32 only.
-ANY_TYPE = (
-    ops.Pool,
-    ops.PoolGrad,
-    ops.Gather,
-    ops.Scatter,
-    ops.Fill,
-    ops.Copy,
-    ops.Host,
-    ops.Tally,
-)
+ANY_TYPE = (ops.Pool, ops.PoolGrad, ops.Scatter, ops.Fill, ops.Copy, ops.Host, ops.Tally)
 
 
 class Step(NamedTuple):
@@ -130,7 +121,7 @@ def _pool_grad(op: ops.PoolGrad) -> Launches:
 
 def _gather(op: ops.Gather) -> Launches:
     sizes = op.y.shape[1], *op.x.shape[1:]
-    yield elementwise(op.y.size, typed("gather", op.y.dtype), *sizes, op.x, op.indices, op.y)
+    yield elementwise(op.y.size, "gather", *sizes, op.x, op.indices, op.y)
 
 
 def _scatter(op: ops.Scatter) -> Launches:

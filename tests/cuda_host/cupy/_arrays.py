@@ -1,4 +1,4 @@
-"""Device arrays: views and transfers, with no arithmetic."""
+"""Device arrays: views, copies and transfers."""
 
 import math
 
@@ -58,6 +58,15 @@ class ndarray:
         if not copy and self.dtype == dtype:
             return self
         return _computed(self._values.astype(dtype), [self])
+
+    def min(self):
+        return _computed(np.asarray(self._values.min()), [self])
+
+    def max(self):
+        return _computed(np.asarray(self._values.max()), [self])
+
+    def __int__(self):
+        return int(self.get())
 
     def copy(self):
         return _computed(self._values, [self])

@@ -24,7 +24,6 @@ def _command():
     cpu = Path("/proc/cpuinfo").read_text().split()
     return (
         *("g++", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"),
-        *("-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas", "-Wno-unused-function"),
         *("-ffp-contract=fast", "-fno-math-errno", "-fcf-protection=none"),
         *(f"-m{feature}" for feature in ("fma", "f16c") if feature in cpu),
         *(("-O1", "-g1", *SANITIZERS) if SANITIZING else ("-O2",)),

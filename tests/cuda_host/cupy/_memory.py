@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 import weakref
 
 import numpy as np
@@ -127,9 +128,14 @@ class PinnedMemoryPointer(bytearray):
         self.copies = []
         _pinned[self.ptr] = self
 
-    def __del__(self, finished=_streams.is_finished, faults=_streams.late_faults):
-        for work, size, copied in self.copies:
-            if not finished(work):
+    def __del__(self, is_finalizing=sys.is_finalizing):
+        for work, size, copied in () if is_finalizing() else self.copies:
+            faults = _streams.late_faults
+            if not _streams.is_finished(work):
                 faults.append("pinned memory was freed before the copy from it was done")
             elif self[:size] != copied:
                 faults.append("pinned memory was changed after a copy from it was queued")
+
+
+def alloc_pinned_memory(size):
+    return PinnedMemoryPointer(size)

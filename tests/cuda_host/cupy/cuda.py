@@ -3,12 +3,14 @@
 from types import SimpleNamespace
 
 from cupy import _build, _memory, _streams
-from cupy._memory import PinnedMemoryPointer as alloc_pinned_memory
-from cupy._streams import Device, Event, Stream, get_current_stream, get_elapsed_time
+from cupy._memory import MemoryPointer, alloc_pinned_memory
+from cupy._streams import Device, Event, Graph, Stream, get_current_stream, get_elapsed_time
 
 __all__ = [
     "Device",
     "Event",
+    "Graph",
+    "MemoryPointer",
     "Stream",
     "alloc_pinned_memory",
     "compiler",

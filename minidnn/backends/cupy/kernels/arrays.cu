@@ -35,34 +35,23 @@ template <class Stored, class T> __device__ T converted(const void *array, long 
 template <class T> __device__ T element(int type, const void *array, long long offset) {
     switch (type) {
     case BOOL:
-    case UINT8:
-        return converted<unsigned char, T>(array, offset);
-    case INT8:
-        return converted<signed char, T>(array, offset);
-    case UINT16:
-        return converted<unsigned short, T>(array, offset);
-    case INT16:
-        return converted<short, T>(array, offset);
-    case UINT32:
-        return converted<unsigned, T>(array, offset);
-    case INT32:
-        return converted<int, T>(array, offset);
-    case UINT64:
-        return converted<unsigned long long, T>(array, offset);
-    case INT64:
-        return converted<long long, T>(array, offset);
-    case FLOAT16:
-        return converted<__half, T>(array, offset);
-    case FLOAT32:
-        return converted<float, T>(array, offset);
-    default:
-        return converted<double, T>(array, offset);
+    case UINT8: return converted<unsigned char, T>(array, offset);
+    case INT8: return converted<signed char, T>(array, offset);
+    case UINT16: return converted<unsigned short, T>(array, offset);
+    case INT16: return converted<short, T>(array, offset);
+    case UINT32: return converted<unsigned, T>(array, offset);
+    case INT32: return converted<int, T>(array, offset);
+    case UINT64: return converted<unsigned long long, T>(array, offset);
+    case INT64: return converted<long long, T>(array, offset);
+    case FLOAT16: return converted<Half, T>(array, offset);
+    case FLOAT32: return converted<float, T>(array, offset);
+    default: return converted<double, T>(array, offset);
     }
 }
 
 // Makes a batch from some rows of an array of any type and strides, which may be very large.
 template <class T>
-__global__ void take(int count, Divisor sample_size, Walk within, long long row_stride, int type,
+__global__ void take(int count, Divisor sample_size, Walk within, int type, long long row_stride,
                      const void *samples, const long long *rows, T *batch) {
     int sample = thread_index();
     if (sample >= count)

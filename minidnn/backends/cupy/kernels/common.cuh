@@ -1,4 +1,4 @@
-// Indexing and reductions that all kernels share. NVRTC has no standard headers.
+// Indexing and reductions that all kernels share. No kernel needs a system header.
 // Structs passed to kernels hold only 32-bit integers, in the order that launches.py packs them.
 
 constexpr int BLOCK = 256;

@@ -141,15 +141,14 @@ __global__ void pool_grad(Shapes shapes, const int *tables, const T *dy, T *dx, 
 }
 
 // Gather and scatter take (batch, positions, channels), and ignore an index that is no position.
-template <class T>
-__global__ void gather(int count, int outputs, int positions, int channels, const T *x,
-                       const int *indices, T *y) {
+__global__ void gather(int count, int outputs, int positions, int channels, const float *x,
+                       const int *indices, float *y) {
     const int i = thread_index();
     if (i >= count)
         return;
     const int sample = i / channels / outputs, index = indices[i];
     const bool inside = index >= 0 && index < positions;
-    y[i] = inside ? x[(sample * positions + index) * channels + i % channels] : narrow<T>(0);
+    y[i] = inside ? x[(sample * positions + index) * channels + i % channels] : 0;
 }
 
 // Indices may repeat, so one thread adds up all of a sample's channel, in order.

@@ -1,17 +1,32 @@
 // float16 is stored as such, computed in float32 and rounded once.
 
-#include <cuda_fp16.h>
+// These spare us cuda_fp16.h, and so a search for the toolkit. A host build brings its own.
+#ifdef __CUDACC__
+struct Half {
+    unsigned short bits;
+};
+__device__ inline float to_float(Half half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half.bits));
+    return value;
+}
+__device__ inline Half to_half(float value) {
+    Half half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(value));
+    return half;
+}
+#endif
 
 template <class T> struct Widened {
     using type = T;
 };
-template <> struct Widened<__half> {
+template <> struct Widened<Half> {
     using type = float;
 };
 template <class T> using Wide = typename Widened<T>::type;
 
 template <class T> __device__ T widen(T value) { return value; }
-__device__ inline float widen(__half value) { return __half2float(value); }
+__device__ inline float widen(Half value) { return to_float(value); }
 
 template <class T> __device__ T narrow(Wide<T> value) { return value; }
-template <> __device__ inline __half narrow<__half>(float value) { return __float2half_rn(value); }
+template <> __device__ inline Half narrow<Half>(float value) { return to_half(value); }

@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "cuda_fp16.h"
 #include "fibers.h"
 
 #define __global__
@@ -20,6 +19,12 @@ struct dim3 {
     unsigned x, y, z;
 };
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+struct Half {
+    _Float16 value;
+};
+inline float to_float(Half half) { return half.value; }
+inline Half to_half(float value) { return {_Float16(value)}; }
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
@@ -60,7 +65,7 @@ struct Parameter {
 template <class T> constexpr Parameter describe() {
     using Target = std::remove_pointer_t<T>;
     using Bare = std::remove_const_t<Target>;
-    constexpr bool real = std::is_floating_point_v<Bare> || std::is_same_v<Bare, __half>;
+    constexpr bool real = std::is_floating_point_v<Bare> || std::is_same_v<Bare, Half>;
     constexpr char kind = std::is_void_v<Bare>       ? 'v'
                           : real                     ? 'f'
                           : std::is_signed_v<Bare>   ? 'i'

@@ -1,0 +1,150 @@
+"""What a machine with no GPU sees, and the quick part of the suite on the stand-in."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from minidnn import ops
+from minidnn.backends.conformance import CASES
+from minidnn.backends.cupy import launches, library, lowering
+from minidnn.backends.registry import get_backend
+from minidnn.buffers import Buffer, Space
+from minidnn.errors import BackendError
+
+TESTS = Path(__file__).parents[1]
+STAND_IN = str(TESTS / "cuda_host")
+
+
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | environment,
+        cwd=TESTS.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def refusal(setup="", **environment):
+    script = f"""import sys, minidnn as nn
+{setup}
+assert "cupy" not in nn.available_backends()
+try:
+    nn.Sequential([nn.Dense(2)], (3,), backend="cupy")
+except nn.BackendError as error:
+    print(error)"""
+    return python("-c", script, **environment)
+
+
+def test_no_cupy_names_the_extras():
+    message = refusal("sys.modules['cupy'] = None")
+    assert "cuda12" in message and "cuda13" in message
+
+
+def test_no_driver_says_what_to_do():
+    pytest.importorskip("cupy_backends")
+    assert "nvidia-smi" in refusal(CUDA_VISIBLE_DEVICES="")
+
+
+def test_no_compiler_names_the_extras():
+    setup = """import cupy
+def fail(*_): raise RuntimeError("libnvrtc.so not found")
+cupy.RawModule.get_function = fail"""
+    message = refusal(setup, PYTHONPATH=STAND_IN)
+    assert "libnvrtc.so" in message and "cuda13" in message
+
+
+def test_a_forked_child_is_told_to_spawn():
+    script = """import os, minidnn as nn
+net = nn.Sequential([nn.ReLU()], (1,), backend="cupy")
+if os.fork() == 0:
+    try:
+        net.predict([[1.0]])
+    except nn.BackendError as error:
+        print(error)
+else:
+    os.wait()"""
+    assert "spawn" in python("-c", script, PYTHONPATH=STAND_IN)
+
+
+@pytest.mark.parametrize("name", ["cupy:", "cupy:-1", "cupy:first"])
+def test_a_gpu_is_named_by_its_number(name):
+    with pytest.raises(BackendError, match="by its number"):
+        get_backend(name)
+
+
+@pytest.mark.rung(2, 4, 5)
+def test_quick_part_on_the_stand_in():
+    paths = "backends/test_conformance.py", "cuda/device", "cuda/harness"
+    options = "-q", "-p", "no:cacheprovider", "--backends", "cupy"
+    python("-m", "pytest", *options, *(str(TESTS / path) for path in paths), PYTHONPATH=STAND_IN)
+
+
+def test_the_stand_in_invents_no_names():
+    """The backend is tested only against the stand-in, so a name misspelt in both would pass."""
+    pytest.importorskip("cupy_backends")
+    listing = """import cupy, types
+def names(path, item):
+    for name in getattr(item, "__all__", None) or vars(item):
+        if not name.startswith("_"):
+            print(f"{path}.{name}")
+            child = getattr(item, name)
+            if isinstance(child, type | types.ModuleType | types.SimpleNamespace):
+                names(f"{path}.{name}", child)
+names("cupy", cupy)"""
+    names = python("-c", listing, PYTHONPATH=STAND_IN).split()
+    lookup = """import cupy, sys
+for name in sys.argv[1:]:
+    try:
+        eval(name)
+    except AttributeError:
+        print(name)"""
+    assert "cupy.cuda.MemoryPointer.copy_from_host_async" in names
+    own = {f"cupy.cuda.Stream.{name}" for name in ("follows", "launch", "queue", "refuse_capture")}
+    assert set(python("-c", lookup, *names).split()) == {"cupy.Misuse", "cupy.counts", *own}
+
+
+def kernels_of(program):
+    steps = (step for phase in lowering.lower(program) for step in phase)
+    return [step.work.kernel for step in steps if not isinstance(step.work, ops.Host)]
+
+
+def test_conformance_cases_launch_every_kernel():
+    launched = {kernel for case in CASES for kernel in kernels_of(case.sketch().program)}
+    listed = {kernel for kernels in library.KERNELS.values() for kernel in kernels}
+    # The tests in device/ launch these, in each type.
+    assert {kernel.partition("<")[0] for kernel in listed - launched} == {"take", "fill", "copy"}
+
+
+@pytest.mark.parametrize(
+    ("name", "maps"), [("matmul-then-relu", 0), ("matmul-then-relu-shared", 1)]
+)
+def test_an_activation_is_fused_unless_its_input_is_needed(name, maps):
+    (case,) = (case for case in CASES if case.name == name)
+    assert kernels_of(case.sketch().program).count("map") == maps
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "message"),
+    [(2**31, "float32", "smaller batch"), (4, "float64", "in float32")],
+)
+def test_what_kernels_would_misread_is_refused(size, dtype, message):
+    x, y = (Buffer.new(Space.TEMPORARY, (size,), dtype) for _ in range(2))
+    with pytest.raises(BackendError, match=message):
+        lowering.lower(ops.Program([ops.Map("relu", x, y)], 1))
+
+
+def test_division_by_multiplication_is_exact():
+    rng = np.random.default_rng(0)
+    top = 2**31 - 1
+    for value in [*range(1, 300), 2**30, 2**30 + 1, top, *rng.integers(1, top, 300).tolist()]:
+        _, magic, shift = launches.divisor(value)
+        last = top - top % value
+        for n in (0, value - 1, value, last - 1, last, top):
+            assert magic < 2**32 and ((n * magic >> 32) + n) % 2**32 >> shift == n // value
