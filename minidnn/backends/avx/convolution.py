@@ -14,7 +14,6 @@ from minidnn.backends.avx.fused import Fused
 from minidnn.backends.avx.geometry import Frame, Reaches
 from minidnn.backends.avx.normalization import fold_norm, sum_channels
 from minidnn.buffers import Buffer, Shape, row_major_strides
-from minidnn.tables import Connections
 
 # Weights past this many elements are not worth streaming through the cache for a few rows.
 LARGE_WEIGHTS = 1 << 18
@@ -64,15 +63,11 @@ class Filters(NamedTuple):
 
 
 def pools_in_registers(conv: ops.Conv, pool: ops.Pool, lanes: int) -> bool:
-    """Whether the pool takes the maximum of four outputs, none of which two windows share."""
-    packed, filters = pool.tables.storage.data, Filters.of(conv.weights, conv.groups)
-    if packed is None or pool.reducer != "max" or pool.x.shape != conv.y.shape:
+    filters = Filters.of(conv.weights, conv.groups)
+    if pool.reducer != "max" or pool.x.shape != conv.y.shape or filters.depthwise:
         return False
-    if filters.depthwise or filters.suit_winograd(conv.y, conv.window, lanes):
-        return False
-    axes = Connections.unpack(packed).axes
-    even = all(np.ptp(axis.out2in.counts) == 0 and axis.in2out.counts.max() <= 1 for axis in axes)
-    return even and math.prod(axis.out2in.counts[0] for axis in axes) == 4
+    direct = not filters.suit_winograd(conv.y, conv.window, lanes)
+    return direct and geometry.quads(pool.tables) is not None
 
 
 def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
@@ -101,8 +96,8 @@ def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
         fields = {**shared, **filters.fields(frame, reaches), "packed": weights}
         origins, outs = frame.origins(reaches), geometry.positions(reaches, y.shape[1:])
         kernel, cells = "depthwise" if filters.depthwise else "conv", None
-        if fused.pool:
-            kernel, cells, fields["indices"] = "conv_pool", _cells(fused.pool), fused.pool.indices
+        if fused.pool and (quads := geometry.quads(fused.pool.tables)) is not None:
+            kernel, cells, fields["indices"] = "conv_pool", quads.ravel(), fused.pool.indices
             origins, outs = origins[cells], np.arange(cells.size) // 4 * y.shape[-1]
         fields["x"] = frame.fill(emitter, x)
         out_stride = emitter.per_sample(fused.y)
@@ -147,17 +142,6 @@ def sums_whole_batch(emitter: Emitter, dweights: Buffer, rows: int) -> bool:
     """Whether to share a weight gradient out by weights, rather than by groups of samples."""
     few_rows = rows * group_size(emitter.batch) < ROWS_PER_COPY
     return few_rows or dweights.size * emitter.groups > COPIES_ELEMENTS
-
-
-def _cells(pool: ops.Pool) -> Any:
-    """The flat positions that the pool reads, window by window."""
-    assert pool.tables.storage.data is not None
-    axes = Connections.unpack(pool.tables.storage.data).axes
-    depth, height, width = (axis.out2in.cells.reshape(axis.outputs, -1) for axis in axes)
-    cells = geometry.product([depth, height, width], row_major_strides(pool.x.shape[1:4]))
-    return (
-        cells.reshape(*depth.shape, *height.shape, *width.shape).transpose(0, 2, 4, 1, 3, 5).ravel()
-    )
 
 
 def _pack(

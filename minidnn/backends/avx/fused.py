@@ -45,6 +45,7 @@ class SparseGrad(ops.Op):
     conv: ops.ConvGradWeights | ops.ConvGradData
     dy: Buffer
     indices: Buffer
+    tables: Buffer
 
     def __post_init__(self) -> None:
         self.layer = self.conv.layer

@@ -170,7 +170,7 @@ def _with_sparse_gradients(program: Sequence[ops.Op]) -> list[ops.Op]:
             changes[unpool] = []
             for conv in convs:
                 assert isinstance(conv, ops.ConvGradWeights | ops.ConvGradData)
-                changes[conv] = [SparseGrad(conv, unpool.dy, unpool.indices)]
+                changes[conv] = [SparseGrad(conv, unpool.dy, unpool.indices, unpool.tables)]
     return _rewritten(program, changes)
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from minidnn.backends.avx.calls import Emitter, divide_up, round_up, table
 from minidnn.buffers import Array, Buffer, Shape, row_major_strides
 from minidnn.ops import Window
+from minidnn.tables import Connections
 
 # Tables list several samples when one has few rows, so that tiles can span samples.
 TABLE_ROWS = 384
@@ -132,6 +133,21 @@ class Frame(NamedTuple):
 def positions(reaches: Reaches, shape: Shape) -> Array:
     """The offsets of the outputs in a sample of `shape`."""
     return product([reach.positions for reach in reaches], row_major_strides(shape))
+
+
+def quads(tables: Buffer) -> Array | None:
+    """(windows, 4) flat positions, if a pool's windows have four cells each and share none."""
+    if tables.storage.data is None:
+        return None
+    connections = Connections.unpack(tables.storage.data)
+    axes = connections.axes
+    even = all(np.ptp(axis.out2in.counts) == 0 and axis.in2out.counts.max() <= 1 for axis in axes)
+    if not even or math.prod(axis.out2in.counts[0] for axis in axes) != 4:
+        return None
+    lists = [axis.out2in.cells.reshape(axis.outputs, -1) for axis in axes]
+    cells = product(lists, row_major_strides(connections.input_shape))
+    by_axis = cells.reshape([length for cells in lists for length in cells.shape])
+    return by_axis.transpose(0, 2, 4, 1, 3, 5).reshape(-1, 4)
 
 
 def rows(

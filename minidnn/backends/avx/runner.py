@@ -135,7 +135,9 @@ class AvxRunner(Runner):
             (ffi.offsetof(call.struct, *path), *workspace.address(buffer, call))
             for path, buffer in pointers(call.fields)
         ]
-        kernel = self.kernels.find(call.kernel, any(item.dtype == np.float64 for item in call.writes))
+        kernel = self.kernels.find(
+            call.kernel, any(item.dtype == np.float64 for item in call.writes)
+        )
         return [kernel, arguments, ffi.new("Pointer[]", found), ffi.sizeof(call.struct), len(found)]
 
     def _plain(self, value: Any) -> Any:

@@ -1,8 +1,9 @@
-"""Setting up the sparse gradients of a convolution under a max pool; see sparse.h."""
+"""Setting up the sparse gradients of a convolution under a max pool; see sparse.h and quads.h."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,61 +15,123 @@ from minidnn.backends.avx.convolution import sums_whole_batch
 from minidnn.backends.avx.fused import SparseGrad
 from minidnn.backends.avx.geometry import Frame
 from minidnn.backends.avx.normalization import sum_channels
-from minidnn.buffers import row_major_strides
+from minidnn.buffers import Array, Buffer, row_major_strides
 
 # As in sparse.h, with the structs' sizes in floats.
 RUN, WINNERS_SIZE, WINS_SIZE = 16, 1 + 2 * 64, 4
+QUAD_BLOCK = 128
 
 
 def sparse_gradient(emitter: Emitter, op: SparseGrad) -> None:
-    conv = op.conv
-    x, weights = (
-        (conv.dx, conv.weights) if isinstance(conv, ops.ConvGradData) else (conv.x, conv.dweights)
+    if isinstance(op.conv, ops.ConvGradData):
+        _data_gradient(emitter, op, op.conv)
+        return
+    quads = geometry.quads(op.tables)
+    # Quads need a shuffle within vectors, which only the wide variants have.
+    suits_quads = op.conv.x.shape[-1] <= 3 and emitter.lanes >= 8
+    if suits_quads and quads is not None and _are_alike(quads, op.conv.dy):
+        _quad_weight_gradient(emitter, op, op.conv, quads)
+    else:
+        _weight_gradient(emitter, op, op.conv)
+    if op.conv.dbias:
+        sum_channels(emitter, op.dy, op.conv.dbias)
+
+
+class _Runs:
+    """A filter and the window that it covers, both cut into runs."""
+
+    def __init__(self, emitter: Emitter, op: SparseGrad, x: Buffer, weights: Buffer) -> None:
+        kernel, self.filters = weights.shape[:3], weights.shape[-1]
+        row_length, windows = kernel[2] * x.shape[-1], math.prod(op.dy.shape[1:4])
+        reaches = geometry.forward_reaches(op.conv.dy.shape[1:4], kernel, op.conv.window)
+        self.frame = Frame.around(x.shape[1:], [reaches], slack=-row_length % RUN)
+        shifts = [reaches[0].shifts, reaches[1].shifts, np.arange(0, row_length, RUN)]
+        runs = geometry.product(shifts, (*self.frame.strides[:2], 1))
+        origins = self.frame.origins(reaches)
+        self.pixels, self.size = origins.size, self.filters * runs.size * RUN
+        self.cycles = windows * (self.size / emitter.lanes / 2 + 3 * self.filters)
+        self.layout = {
+            "rows": math.prod(kernel[:2]),
+            "row_length": row_length,
+            "filters": self.filters,
+        }
+        self.fields: dict[str, Any] = {
+            "dy": op.dy,
+            "indices": op.indices,
+            "origins": table(origins),
+            "runs": table(runs),
+            "run_count": runs.size,
+            "filters": self.filters,
+            "windows": windows,
+            "pixels": self.pixels,
+            "in_stride": self.frame.size,
+        }
+
+
+def _data_gradient(emitter: Emitter, op: SparseGrad, conv: ops.ConvGradData) -> None:
+    runs = _Runs(emitter, op, conv.dx, conv.weights)
+    frame, packed = runs.frame, temporary(runs.size)
+    pack = {**runs.layout, "source": conv.weights, "target": packed}
+    emitter.call(
+        "sparse_pack", "SparseLayout", "target", pack, cycles=2 * runs.size, parts=runs.filters
     )
-    *kernel, inputs, filters = weights.shape
-    row_length = kernel[2] * inputs
-    reaches = geometry.forward_reaches(conv.dy.shape[1:4], tuple(kernel), conv.window)
-    frame = Frame.around(x.shape[1:], [reaches], slack=-row_length % RUN)
-    shifts = [reaches[0].shifts, reaches[1].shifts, np.arange(0, row_length, RUN)]
-    runs, origins = geometry.product(shifts, (*frame.strides[:2], 1)), frame.origins(reaches)
-    size, windows = filters * runs.size * RUN, math.prod(op.dy.shape[1:4])
-    layout = {"rows": kernel[0] * kernel[1], "row_length": row_length, "filters": filters}
+    framed = conv.dx if frame.is_bare else emitter.batched(frame.size)
+    runs.fields.update(source=packed, target=framed, scratch=scratch(WINS_SIZE * runs.pixels))
+    emitter.call("sparse_grad_data", "Sparse", "target", runs.fields, cycles=runs.cycles)
+    if not frame.is_bare:
+        source = ops.Strided(frame.strides, frame.corner)
+        target = ops.Strided(row_major_strides(frame.inner))
+        strided_copy(emitter, ops.Copy(framed, conv.dx, frame.inner, source, target))
+
+
+def _weight_gradient(emitter: Emitter, op: SparseGrad, conv: ops.ConvGradWeights) -> None:
+    runs = _Runs(emitter, op, conv.x, conv.dweights)
+    whole = sums_whole_batch(emitter, conv.dweights, runs.pixels)
+    sums = temporary(runs.size) if whole else emitter.copies(runs.size)
+    lists = scratch(WINNERS_SIZE * runs.filters)
+    runs.fields.update(source=runs.frame.fill(emitter, conv.x), target=sums, scratch=lists)
+    how = {"cycles": runs.cycles, "parts": runs.filters, "whole": whole}
+    emitter.call("sparse_grad_weights", "Sparse", "target", runs.fields, **how)
+
+    copies = sums.storage.size // runs.size
+    unpack = {**runs.layout, "source": sums, "target": conv.dweights, "copies": copies}
+    how = {"cycles": runs.size * (2 + copies / 3), "parts": max(runs.filters // RUN, 1)}
+    emitter.call("sparse_unpack", "SparseLayout", "target", unpack, **how)
+
+
+def _are_alike(quads: Array, unpooled: Buffer) -> bool:
+    """Whether the windows are ascending shifts of one another."""
+    places = np.array(np.unravel_index(quads, unpooled.shape[1:4]))
+    shapes = places - places[:, :, :1]
+    return bool((shapes == shapes[:, :1]).all() and (np.diff(quads[:, 0]) > 0).all())
+
+
+def _quad_weight_gradient(
+    emitter: Emitter, op: SparseGrad, conv: ops.ConvGradWeights, quads: Array
+) -> None:
+    reaches = geometry.forward_reaches(conv.dy.shape[1:4], conv.dweights.shape[:3], conv.window)
+    frame = Frame.around(conv.x.shape[1:], [reaches])
+    origins, steps = frame.origins(reaches)[quads], frame.steps(reaches, conv.x.shape[-1])
+    blocks = np.split(origins[:, 0], range(QUAD_BLOCK, len(quads), QUAD_BLOCK))
+    span = int(max(map(np.ptp, blocks)) + steps[-1] + 1)
+    partial = emitter.partial(conv.dweights)
     fields = {
+        "x": frame.fill(emitter, conv.x),
         "dy": op.dy,
+        "dweights": partial,
         "indices": op.indices,
-        "origins": table(origins),
-        "runs": table(runs),
-        "run_count": runs.size,
-        "filters": filters,
-        "windows": windows,
-        "pixels": origins.size,
+        "steps": table(steps),
+        "corners": table(quads[:, 0]),
+        "origins": table(origins[:, 0]),
+        "scratch": scratch(4 * (QUAD_BLOCK * emitter.lanes + span)),
+        "cells": (quads[0] - quads[0, 0]).tolist(),
+        "shifts": (origins[0] - origins[0, 0]).tolist(),
+        "depth": steps.size,
+        "filters": op.dy.shape[-1],
+        "windows": len(quads),
+        "block": QUAD_BLOCK,
         "in_stride": frame.size,
     }
-    cycles = windows * (size / emitter.lanes / 2 + 3 * filters)
-
-    if isinstance(conv, ops.ConvGradData):
-        packed = temporary(size)
-        pack = {**layout, "source": weights, "target": packed}
-        emitter.call("sparse_pack", "SparseLayout", "target", pack, cycles=2 * size, parts=filters)
-        framed = x if frame.is_bare else emitter.batched(frame.size)
-        fields.update(source=packed, target=framed, scratch=scratch(WINS_SIZE * origins.size))
-        emitter.call("sparse_grad_data", "Sparse", "target", fields, cycles=cycles)
-        if framed is not x:
-            source = ops.Strided(frame.strides, frame.corner)
-            target = ops.Strided(row_major_strides(frame.inner))
-            strided_copy(emitter, ops.Copy(framed, x, frame.inner, source, target))
-        return
-
-    whole = sums_whole_batch(emitter, weights, origins.size)
-    sums = temporary(size) if whole else emitter.copies(size)
-    fields.update(
-        source=frame.fill(emitter, x), target=sums, scratch=scratch(WINNERS_SIZE * filters)
-    )
-    how = {"cycles": cycles, "parts": filters, "whole": whole}
-    emitter.call("sparse_grad_weights", "Sparse", "target", fields, **how)
-    copies = sums.storage.size // size
-    unpack = {**layout, "source": sums, "target": weights, "copies": copies}
-    how = {"cycles": size * (2 + copies / 3), "parts": max(filters // RUN, 1)}
-    emitter.call("sparse_unpack", "SparseLayout", "target", unpack, **how)
-    if conv.dbias:
-        sum_channels(emitter, op.dy, conv.dbias)
+    cycles = len(quads) * conv.dweights.size / emitter.lanes
+    emitter.call("quad_grad_weights", "Quad", "dweights", fields, cycles=cycles)
+    emitter.add_up(partial, conv.dweights)

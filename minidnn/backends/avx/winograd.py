@@ -39,7 +39,6 @@ class _Tiling(NamedTuple):
     fields: dict[str, Any]
     cycles: float
     panels: int
-    scratch_per_tile: int
 
 
 def _tile(emitter: Emitter, x: Buffer, outputs: Shape, reaches: Reaches) -> _Tiling:
@@ -66,14 +65,19 @@ def _tile(emitter: Emitter, x: Buffer, outputs: Shape, reaches: Reaches) -> _Til
         "out_width": outputs[2],
     }
     cycles, panels = _cycles(origins.size, inputs, columns, lanes), divide_up(columns, 2 * lanes)
-    return _Tiling(fields, cycles, panels, PLANES * (round_up(inputs, lanes) + 2 * lanes))
+    return _Tiling(fields, cycles, panels)
+
+
+def _scratch(lanes: int, inputs: int, tiles: int, gradient_tiles: int, product_rows: int) -> Buffer:
+    planes = tiles * round_up(inputs, lanes) + gradient_tiles * 2 * lanes + 2 * PLANE_GAP
+    return scratch(PLANES * planes + product_rows * (PLANES * 2 * lanes + PLANE_GAP))
 
 
 def convolve(
     emitter: Emitter, x: Buffer, outputs: Shape, reaches: Reaches, fields: dict[str, Any]
 ) -> None:
     tiling = _tile(emitter, x, outputs, reaches)
-    transformed = temporary(PLANES * x.shape[-1] * tiling.panels * 2 * emitter.lanes)
+    transformed = temporary(tiling.panels * PLANES * (x.shape[-1] * 2 * emitter.lanes + PLANE_GAP))
     sizes = {name: tiling.fields[name] for name in ("kernel", "inputs", "columns")}
     pack = {**sizes, "packed": fields["packed"], "transformed": transformed}
     cycles = 3 * emitter.vectors(transformed)
@@ -81,7 +85,7 @@ def convolve(
         "winograd_pack", "WinogradPack", "transformed", pack, cycles=cycles, parts=tiling.panels
     )
 
-    space = scratch(BLOCK * tiling.scratch_per_tile + 2 * PLANES * PLANE_GAP)
+    space = _scratch(emitter.lanes, x.shape[-1], BLOCK, 0, BLOCK)
     fields = {
         **fields,
         **tiling.fields,
@@ -97,8 +101,7 @@ def weight_gradient(
     emitter: Emitter, op: ops.ConvGradWeights, reaches: Reaches, dweights: Buffer, whole: bool
 ) -> None:
     tiling = _tile(emitter, op.x, op.dy.shape[1:], reaches)
-    products = PLANES * (CHANNEL_BLOCK * 2 * emitter.lanes + 3 * PLANE_GAP)
-    space = scratch(GRAD_BLOCK * tiling.scratch_per_tile + products)
+    space = _scratch(emitter.lanes, op.x.shape[-1], GRAD_BLOCK, GRAD_BLOCK, CHANNEL_BLOCK)
     fields = {
         **tiling.fields,
         "dy": op.dy,

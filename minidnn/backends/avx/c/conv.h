@@ -19,6 +19,9 @@ KERNEL(pack, PackArguments) {
                 if (a->column_stride == 1) {
                     for (int at = 0; at < width; at += LANES)
                         store(to + at, load_part(from + at, width - at));
+                } else if (width == PANEL) {
+                    UNROLL for (ptrdiff_t at = 0; at < PANEL; at++) to[at] =
+                        from[at * a->column_stride];
                 } else {
                     store(to + (vectors - 1) * LANES, splat(0));
                     for (ptrdiff_t at = 0; at < width; at++)
@@ -44,14 +47,16 @@ INLINE void store_tile(int rows, int vectors, Tile tile, const ConvArguments *a,
                        ptrdiff_t at, int width) {
     const Epilogue *epilogue = &a->epilogue;
     if (epilogue->addend || epilogue->gate) {
-        EACH_CELL(r, v) {
-            ptrdiff_t cell = at + out[r] + v * LANES;
-            tile[r][v] = finished(epilogue, tile[r][v], cell, lanes_of(v, vectors, width));
-        }
+        if (width == vectors * LANES)
+            UNROLL for (int r = 0; r < rows; r++)
+                finish(epilogue, vectors, tile[r], at + out[r], LANES, LANES);
+        else
+            EACH_CELL(r, v)
+                finish(epilogue, 1, &tile[r][v], at + out[r] + v * LANES, 0,
+                       lanes_of(v, vectors, width));
     } else if (epilogue->clamps) {
-        vec low = splat(epilogue->low), high = splat(epilogue->high);
         EACH_CELL(r, v)
-            tile[r][v] = at_most(at_least(tile[r][v], low), high);
+            tile[r][v] = within(tile[r][v], epilogue->low, epilogue->high);
     }
     float *y = a->y + at;
     if (width == vectors * LANES)
@@ -85,7 +90,7 @@ INLINE void store_pooled(int rows, int vectors, Tile tile, const ConvArguments *
             best = (vec)((ivec)best | (b != b) | (c != c) | (d != d));
         }
         if (a->epilogue.clamps)
-            best = at_most(at_least(best, splat(a->epilogue.low)), splat(a->epilogue.high));
+            best = within(best, a->epilogue.low, a->epilogue.high);
         store_part(a->y + at, best, lanes);
     }
 }

@@ -40,13 +40,20 @@ INLINE Range share(const Job *job, ptrdiff_t count, ptrdiff_t unit) {
     return share_of(job->part, job->parts, count, unit);
 }
 
-// The epilogue for one vector at offset `at` of y, with `count` real lanes.
-INLINE vec finished(const Epilogue *epilogue, vec v, ptrdiff_t at, ptrdiff_t count) {
-    if (epilogue->addend)
-        v += load_part((const real *)epilogue->addend + at, count);
-    if (epilogue->gate)
-        v = where(~(load_part((const real *)epilogue->gate + at, count) <= 0), v);
+// The size of the next of several blocks of at most `most`, all about equal.
+INLINE ptrdiff_t even_block(ptrdiff_t left, ptrdiff_t most) {
+    return divide_up(left, divide_up(left, most));
+}
+
+// The epilogue, for `count` vectors that belong at offsets at, at + stride, ... of y.
+INLINE void finish(const Epilogue *epilogue, int count, vec *v, ptrdiff_t at, ptrdiff_t stride,
+                   int lanes) {
+    const real *addend = (const real *)epilogue->addend, *gate = (const real *)epilogue->gate;
+    if (addend)
+        UNROLL for (int i = 0; i < count; i++) v[i] += load_part(addend + at + i * stride, lanes);
+    if (gate)
+        UNROLL for (int i = 0; i < count; i++) v[i] =
+            where(~(load_part(gate + at + i * stride, lanes) <= 0), v[i]);
     if (epilogue->clamps)
-        v = at_most(at_least(v, splat(epilogue->low)), splat(epilogue->high));
-    return v;
+        UNROLL for (int i = 0; i < count; i++) v[i] = within(v[i], epilogue->low, epilogue->high);
 }

@@ -21,6 +21,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "maps.h"
 #include "norm.h"
 #include "pooling.h"
+#include "quads.h"
 #include "random.h"
 #include "sparse.h"
 #include "updates.h"
@@ -31,8 +32,8 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #endif
 
 static const NamedKernel kernels[] = {
-    ARRAY_KERNELS,  CONV_KERNELS,   CONV_GRAD_KERNELS, LOSS_KERNELS,
-    MAP_KERNELS,    NORM_KERNELS,   POOLING_KERNELS,   RANDOM_KERNELS,
-    SPARSE_KERNELS, UPDATE_KERNELS, WINOGRAD_KERNELS,  {NULL, NULL},
+    ARRAY_KERNELS,  CONV_KERNELS,     CONV_GRAD_KERNELS, LOSS_KERNELS,   MAP_KERNELS,
+    NORM_KERNELS,   POOLING_KERNELS,  QUAD_KERNELS,      RANDOM_KERNELS, SPARSE_KERNELS,
+    UPDATE_KERNELS, WINOGRAD_KERNELS, {NULL, NULL},
 };
 const Variant VARIANT = {VARIANT_NAME, LANES, kernels};

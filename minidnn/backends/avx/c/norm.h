@@ -84,14 +84,17 @@ INLINE void norm_columns(int vectors, int lanes, bool backward, const NormArgume
         offset[v] = load_part(a->offset + c, lanes);
         gain[v] = backward ? load_part(a->gain + c, lanes) : splat(0);
     }
-    for (at += channel; rows > 0; rows--, at += a->channels)
+    for (at += channel; rows > 0; rows--, at += a->channels) {
+        vec y[2];
         UNROLL for (int v = 0; v < vectors; v++) {
-            ptrdiff_t cell = at + v * LANES;
-            vec y = (load_part(a->x + cell, lanes) - mean[v]) * slope[v] + offset[v];
-            y = backward ? y + load_part(a->dy + cell, lanes) * gain[v]
-                         : finished(&a->epilogue, y, cell, lanes);
-            store_part(a->y + cell, y, lanes);
+            y[v] = (load_part(a->x + at + v * LANES, lanes) - mean[v]) * slope[v] + offset[v];
+            if (backward)
+                y[v] += load_part(a->dy + at + v * LANES, lanes) * gain[v];
         }
+        if (!backward)
+            finish(&a->epilogue, vectors, y, at, LANES, lanes);
+        UNROLL for (int v = 0; v < vectors; v++) store_part(a->y + at + v * LANES, y[v], lanes);
+    }
 }
 
 INLINE void normalise(bool backward, const NormArguments *a, const Job *job) {

@@ -36,6 +36,7 @@ INLINE ivec lane_numbers(void) {
 //   choose(mask, a, b)     a where the mask is set, and b elsewhere
 //   at_least(v, low), at_most(v, high)    NaN in v stays NaN
 //   any(mask), square_root(v)
+//   pick(quad, cells)      quad[cells[lane]] in each lane, for cells from 0 to 3
 //   load_few(from, count), store_few(to, v, count)    for count < LANES; other lanes load as 0
 #if defined(USE_AVX512)
 
@@ -45,6 +46,9 @@ INLINE vec at_least(vec v, vec low) { return _mm512_max_ps(low, v); }
 INLINE vec at_most(vec v, vec high) { return _mm512_min_ps(high, v); }
 INLINE bool any(ivec mask) { return mask_bits(mask) != 0; }
 INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
+INLINE vec pick(const real *quad, ivec cells) {
+    return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(quad)), (__m512i)cells);
+}
 INLINE vec load_few(const real *from, int count) {
     return _mm512_maskz_loadu_ps((__mmask16)((1 << count) - 1), from);
 }
@@ -59,6 +63,9 @@ INLINE vec at_least(vec v, vec low) { return _mm256_max_ps(low, v); }
 INLINE vec at_most(vec v, vec high) { return _mm256_min_ps(high, v); }
 INLINE bool any(ivec mask) { return _mm256_movemask_ps((vec)mask) != 0; }
 INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
+INLINE vec pick(const real *quad, ivec cells) {
+    return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128 *)quad), (__m256i)cells);
+}
 INLINE vec load_few(const real *from, int count) {
     return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < count));
 }
@@ -94,6 +101,11 @@ INLINE vec square_root(vec v) {
     for (int lane = 0; lane < LANES; lane++)
         v[lane] = (real)sqrt(v[lane]);
     return v;
+}
+INLINE vec pick(const real *quad, ivec cells) {
+    ivec odd = -(cells & 1);
+    vec low = choose(odd, splat(quad[1]), splat(quad[0]));
+    return choose(cells > 1, choose(odd, splat(quad[3]), splat(quad[2])), low);
 }
 static inline vec load_few(const real *from, int count) {
     vec v = {0};
@@ -132,6 +144,9 @@ INLINE ivec load_indices(const int *from, int count) {
 INLINE void store_indices(int *to, ivec v, int count) { store_part((real *)to, (vec)v, count); }
 #endif
 
+INLINE vec within(vec v, real low, real high) {
+    return at_most(at_least(v, splat(low)), splat(high));
+}
 INLINE vec where(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
 INLINE ivec choose_int(ivec mask, ivec a, ivec b) { return (ivec)choose(mask, (vec)a, (vec)b); }
 INLINE vec magnitude(vec v) { return (vec)((ivec)v & ~(ivec)splat((real)-0.0)); }

@@ -22,8 +22,6 @@ enum { RUN = 16, RUN_VECTORS = RUN / LANES, MAX_RUNS = 6, WINDOW_BLOCK = 64 };
 #define EACH_VECTOR(r, v)                                                                          \
     UNROLL for (int r = 0; r < runs; r++) UNROLL for (int v = 0; v < RUN_VECTORS; v++)
 
-INLINE int next_runs(int left) { return (int)divide_up(left, divide_up(left, MAX_RUNS)); }
-
 // From (tap, filter) order to (filter, padded tap).
 KERNEL(sparse_pack, SparseLayoutArguments) {
     ptrdiff_t padded = divide_up(a->row_length, RUN) * RUN;
@@ -104,15 +102,14 @@ KERNEL(sparse_grad_weights, SparseArguments) {
     Range own = share(job, a->filters, 1);
     for (ptrdiff_t sample = 0; sample < job->samples; sample++)
         for (int first = 0, windows; first < a->windows; first += windows) {
-            int left = a->windows - first;
-            windows = (int)divide_up(left, divide_up(left, WINDOW_BLOCK));
+            windows = (int)even_block(a->windows - first, WINDOW_BLOCK);
             for (ptrdiff_t filter = own.start; filter < own.stop; filter++)
                 list_winners(a, (sample * a->windows + first) * a->filters + filter, windows,
                              (Winners *)a->scratch + filter);
             const float *x = a->source + sample * a->in_stride;
             bool fresh = job->fresh && sample == 0 && first == 0;
             for (int run = 0, runs; run < a->run_count; run += runs) {
-                runs = next_runs(a->run_count - run);
+                runs = (int)even_block(a->run_count - run, MAX_RUNS);
                 WITH_RUNS(add_windows, runs, a, x, run, own, fresh)
             }
         }
@@ -169,7 +166,7 @@ KERNEL(sparse_grad_data, SparseArguments) {
             find_wins(a, sample * a->windows * a->filters + first, count, a->scratch);
             const float *filters = a->source + first * a->run_count * RUN;
             for (int run = 0, runs; run < a->run_count; run += runs) {
-                runs = next_runs(a->run_count - run);
+                runs = (int)even_block(a->run_count - run, MAX_RUNS);
                 WITH_RUNS(add_filters, runs, a, filters, run, dx)
             }
         }

@@ -68,8 +68,7 @@ KERNEL(update, UpdateArguments) {
         vec weights = load_part(a->weights + at, left),
             gradient = load_part(a->gradients + at, left);
         vec first = load_part(a->first + at, left), second = load_part(a->second + at, left);
-        gradient =
-            at_most(at_least(gradient * factor, splat(-a->clip_value)), splat(a->clip_value));
+        gradient = within(gradient * factor, -a->clip_value, a->clip_value);
         gradient += penalty * weights;
         weights = weights * shrink - step_size * direction(a, gradient, &first, &second);
 

@@ -15,9 +15,6 @@ INLINE vec reduced_expm1(vec x, ivec *n) {
 }
 
 INLINE vec two_to_the(ivec n) { return (vec)(((n + 127) & 255) << 23); }
-INLINE vec within(vec x, float low, float high) {
-    return at_most(at_least(x, splat(low)), splat(high));
-}
 
 INLINE vec vector_exp(vec x) {
     ivec n;

@@ -6,9 +6,12 @@
 //     E_k
 #pragma once
 
-#include "kernel.h"
+#include "tile.h"
 
 enum { SPAN = 6, PLANES = SPAN * SPAN };
+
+typedef vec Square[SPAN][SPAN];
+#define EACH_SQUARE(n, i, j) UNROLL for (int i = 0; i < n; i++) UNROLL for (int j = 0; j < n; j++)
 
 // Exact in binary, and several times more accurate than the usual 1 and 2.
 #define NEAR 0.625f
@@ -66,7 +69,7 @@ INLINE void combine(int n, const vec m[SPAN], vec *out) {
 // B x B' of one vector of channels, into 36 planes that lie `plane` apart.
 INLINE void transform_input(const float *x, ptrdiff_t pixel, ptrdiff_t row, float *to,
                             ptrdiff_t plane) {
-    vec half[SPAN][SPAN];
+    Square half;
     for (int i = 0; i < SPAN; i++, x += row) {
         vec line[SPAN];
         UNROLL for (int j = 0; j < SPAN; j++) line[j] = load(x + j * pixel);
@@ -81,8 +84,8 @@ INLINE void transform_input(const float *x, ptrdiff_t pixel, ptrdiff_t row, floa
 }
 
 // E_n c E_n', with the points' scales if `scaled`.
-INLINE void evaluate_square(int n, bool scaled, vec c[SPAN][SPAN], float *to, ptrdiff_t plane) {
-    vec half[SPAN][SPAN];
+INLINE void evaluate_square(int n, bool scaled, Square c, float *to, ptrdiff_t plane) {
+    Square half;
     UNROLL for (int i = 0; i < n; i++) evaluate(n, c[i], half[i]);
     for (int j = 0; j < SPAN; j++, to += plane) {
         vec line[SPAN], out[SPAN];
@@ -94,14 +97,13 @@ INLINE void evaluate_square(int n, bool scaled, vec c[SPAN][SPAN], float *to, pt
     }
 }
 
-// E_n' m E_n, likewise.
-INLINE void combine_square(int n, bool scaled, const float *m, ptrdiff_t plane,
-                           vec out[SPAN][SPAN]) {
-    vec half[SPAN][SPAN];
+// E_n' m E_n, likewise, from planes that lie a panel apart.
+INLINE void combine_square(int n, bool scaled, const float *m, Square out) {
+    Square half;
     UNROLL for (int j = 0; j < SPAN; j++) {
         vec line[SPAN];
         UNROLL for (int i = 0; i < SPAN; i++) {
-            line[i] = load(m + (i * SPAN + j) * plane);
+            line[i] = load(m + (i * SPAN + j) * PANEL);
             if (scaled)
                 line[i] *= scale_at(i, j);
         }
