@@ -24,17 +24,13 @@ CHECKSUM_BYTES = 32
 _CHUNK_BYTES = 1 << 23
 
 
-def write(path: files.Path, value: Any) -> None:
-    """Store a value atomically. One that cannot be stored is refused before any file is touched."""
-    name = files.file_name(path)
-    try:
-        structure, arrays = values.encode(value)
-        length = HEADER.size + len(structure) + sum(map(len, arrays)) + CHECKSUM_BYTES
-        _check_limit(length)
-    except ModelFileError as error:
-        raise ModelFileError(f"cannot save {name}: {error}") from None
+def pack(value: Any) -> list[bytes | memoryview]:
+    """The parts of the file that holds `value`, for `atomic_write`."""
+    structure, arrays = values.encode(value)
+    length = HEADER.size + len(structure) + sum(map(len, arrays)) + CHECKSUM_BYTES
+    _check_limit(length)
     header = HEADER.pack(MAGIC, VERSION, length, len(structure))
-    files.atomic_write(name, header, structure, *arrays, _checksum(header, [structure, *arrays]))
+    return [header, structure, *arrays, _checksum(header, [structure, *arrays])]
 
 
 def read(path: files.Path) -> Any:

@@ -125,8 +125,8 @@ class _Encoder(_Walk):
         payload = code + struct.pack(f"<{value.ndim}Q", *value.shape)
         extension = SCALAR if isinstance(value, np.generic) else ARRAY
         self._append(self.packer.pack(msgpack.ExtType(extension, payload)))
-        flat = np.asarray(value, DTYPES[code]).ravel()
-        cells = flat.view(np.uint8)
+        # A copy, or another thread could change it between the checksum and the write.
+        cells = np.array(value, DTYPES[code], order="C").ravel().view(np.uint8)
         self.arrays.append((np.minimum(cells, 1) if code == b"b1" else cells).data)
 
     def _append(self, packed: bytes) -> None:

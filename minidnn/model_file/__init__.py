@@ -20,8 +20,9 @@ def save(snapshot: Snapshot, path: Path) -> None:
     name = file_name(path)
     with _reported("save", name):
         document = to_document(snapshot)
+        parts = serialization.pack(document)
         from_document(document)  # What cannot be loaded is refused now, while it can be mended.
-    serialization.write(name, document)
+    serialization.atomic_write(name, *parts)
 
 
 def load(path: Path, build: Callable[[Snapshot], _Built]) -> _Built:

@@ -221,12 +221,9 @@ def _floats(place: str, value: Any, count: int) -> list[float]:
 
 def _cursor(value: Any, losses: int) -> Cursor:
     entry = fields.record("cursor", value, (*_COUNTERS, "layout", "sums"))
-    cursor = Cursor(
-        **{
-            key: fields.integer(f"cursor.{key}", entry[key], 0, limits.MAX_COUNTER)
-            for key in _COUNTERS
-        }
-    )
+    for key in _COUNTERS:
+        fields.integer(f"cursor.{key}", entry[key], 0, limits.MAX_COUNTER)
+    cursor = Cursor(**entry | {"layout": [], "sums": []})
     if fields.typed("cursor.layout", entry["layout"], list):
         samples, batch_size, shuffled = fields.listed("cursor.layout", entry["layout"], 3, 3)
         cursor.layout = [

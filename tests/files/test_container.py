@@ -69,7 +69,9 @@ def test_values_come_back_with_their_types(value):
 
 
 def test_the_bytes_are_those_of_the_specification(tmp_path):
-    serialization.write(tmp_path / "file", {"a": (np.array([[1, 2]], ">u2"), np.float32(1))})
+    serialization.atomic_write(
+        tmp_path / "file", *serialization.pack({"a": (np.array([[1, 2]], ">u2"), np.float32(1))})
+    )
     structure = b"\x81\xa1a\x93\xc7\x00\x03" + array_of(b"u2", 1, 2) + array_of(b"f4", extension=2)
     assert (tmp_path / "file").read_bytes() == sealed(structure, b"\1\0\2\0\0\0\x80\x3f")
 
@@ -97,10 +99,16 @@ def test_numpy_text_and_keys_become_plain():
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_what_would_not_come_back_is_refused_by_place(tmp_path, value):
-    with pytest.raises(nn.ModelFileError, match=r"cannot save .*file: notes\[1\]\['key'\] is "):
-        serialization.write(tmp_path / "file", {"notes": [0, {"key": value}]})
-    assert not list(tmp_path.iterdir())
+def test_what_would_not_come_back_is_refused_by_place(value):
+    with pytest.raises(nn.ModelFileError, match=r"^notes\[1\]\['key'\] is "):
+        serialization.pack({"notes": [0, {"key": value}]})
+
+
+def test_what_is_packed_does_not_follow_later_changes():
+    array = np.zeros(3)
+    parts = serialization.pack(array)
+    array += 1
+    assert b"".join(parts) == b"".join(serialization.pack(np.zeros(3)))
 
 
 @pytest.mark.parametrize(
@@ -123,7 +131,7 @@ def test_writing_and_reading_share_each_limit(make, most):
 @pytest.mark.parametrize("size", [190, 199, 200, 201])
 def test_a_file_of_several_chunks_is_read(tmp_path, monkeypatch, size):
     monkeypatch.setattr(container, "_CHUNK_BYTES", 1 + size % 7)
-    serialization.write(tmp_path / "file", b"x" * size)
+    serialization.atomic_write(tmp_path / "file", *serialization.pack(b"x" * size))
     assert serialization.read(tmp_path / "file") == b"x" * size
 
 
@@ -135,10 +143,10 @@ def test_a_list_that_holds_itself_is_refused():
 
 
 def test_the_size_of_a_file_is_limited_both_ways(tmp_path, monkeypatch):
-    serialization.write(tmp_path / "file", np.zeros(100))
+    serialization.atomic_write(tmp_path / "file", *serialization.pack(np.zeros(100)))
     monkeypatch.setattr(container, "MAX_FILE_BYTES", 800)
     with pytest.raises(nn.ModelFileError, match="limit of 800"):
-        serialization.write(tmp_path / "file", np.zeros(100))
+        serialization.atomic_write(tmp_path / "file", *serialization.pack(np.zeros(100)))
     with pytest.raises(nn.ModelFileError, match="limit of 800"):
         serialization.read(tmp_path / "file")
 

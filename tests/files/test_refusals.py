@@ -276,7 +276,7 @@ def test_a_huge_damaged_file_is_not_read_into_memory(saved, path, claims_its_siz
 
 @needs_proc
 def test_a_sound_file_that_does_not_fit_in_memory_is_not_called_damaged(path):
-    serialization.write(path, np.zeros(128 << 20, np.uint8))
+    serialization.atomic_write(path, *serialization.pack(np.zeros(128 << 20, np.uint8)))
 
     def check():
         cap_memory(32)
