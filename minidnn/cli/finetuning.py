@@ -68,7 +68,7 @@ def recipe(
             f"{options.model} cannot take images of {console.size(input_shape)}: {error}"
         ) from None
     _start_head(head, class_names, old_head, base.class_names or [])
-    length = run_length(samples, options.epochs, options.batch_size, LEAST_STEPS)
+    length = run_length(samples, options.epochs, options.batch_size, least_steps=LEAST_STEPS)
     peak = options.lr or (PEAK_RATE_OF_HEAD if options.freeze else PEAK_RATE)
     net.compile(nn.AdamW(nn.OneCycle(peak, length.steps)), nn.SoftmaxCrossEntropy(0.1))
     return Recipe(net, length.epochs, length.batch_size)

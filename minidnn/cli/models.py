@@ -10,6 +10,7 @@ from minidnn import arguments
 from minidnn.buffers import Shape
 
 NAMES = ("default", "lenet", "convnet")
+PEAK_RATE = 5e-3
 # A small data set gets more epochs, so that it is trained for about LEAST_STEPS.
 LEAST_EPOCHS, MOST_EPOCHS, LEAST_STEPS = 6, 100, 280
 # Images with a longer side count as photos, in which the subject can be anywhere.
@@ -45,27 +46,34 @@ def recipe(
 ) -> Recipe:
     """The named recipe for `samples` images whose values span `value_range`."""
     arguments.choice("recipe", "name", name, NAMES)
-    length = run_length(samples, epochs, batch_size)
+    least_epochs = SHIFT_FROM_EPOCHS if _is_photo(input_shape) else LEAST_EPOCHS
+    length = run_length(samples, epochs, batch_size, least_epochs=least_epochs)
+    schedule = nn.OneCycle(lr or PEAK_RATE, length.steps)
     if name == "default":
-        layers = _default(input_shape, length)
-        optimizer: nn.Adam = nn.AdamW(nn.OneCycle(lr or 5e-3, length.steps))
+        layers, smoothing = _default(input_shape, length), 0.1
+        optimizer: nn.Adam = nn.AdamW(schedule)
     else:
-        layers = _lenet() if name == "lenet" else _convnet()
-        optimizer = nn.Adam(nn.OneCycle(lr or 5e-3, length.steps))
+        layers, smoothing = _lenet() if name == "lenet" else _convnet(), 0.0
+        optimizer = nn.Adam(schedule)
     low, high = value_range
     scaling = nn.Rescale(1 / (high - low), (0 - low) / (high - low))
     net = nn.Sequential([scaling, *layers, nn.Dense(classes)], input_shape, backend, seed)
-    net.compile(optimizer, nn.SoftmaxCrossEntropy(0.1 if name == "default" else 0.0))
+    net.compile(optimizer, nn.SoftmaxCrossEntropy(smoothing))
     return Recipe(net, length.epochs, length.batch_size)
 
 
 def run_length(
-    samples: int, epochs: int | None, batch_size: int | None, least_steps: int = LEAST_STEPS
+    samples: int,
+    epochs: int | None,
+    batch_size: int | None,
+    *,
+    least_epochs: int = LEAST_EPOCHS,
+    least_steps: int = LEAST_STEPS,
 ) -> Length:
     """Fill in the epochs and the batch size that were not given."""
     batch_size = batch_size or _batch_size(samples)
     batches = math.ceil(samples / batch_size)
-    epochs = epochs or min(max(math.ceil(least_steps / batches), LEAST_EPOCHS), MOST_EPOCHS)
+    epochs = epochs or min(max(math.ceil(least_steps / batches), least_epochs), MOST_EPOCHS)
     return Length(epochs, batch_size, epochs * batches)
 
 
@@ -76,10 +84,14 @@ def _batch_size(samples: int) -> int:
     return next(size for size in sizes if not 0 < samples % size < size / 2)
 
 
+def _is_photo(input_shape: Shape) -> bool:
+    return max(input_shape[:2]) > THUMBNAIL_SIDE
+
+
 def _default(input_shape: Shape, length: Length) -> list[nn.Layer]:
     """Blocks of 3×3 convolution, batch norm and ReLU, with the image halved between them."""
     height, width, _ = input_shape
-    is_photo = max(height, width) > THUMBNAIL_SIDE
+    is_photo = _is_photo(input_shape)
     last_side, filters = (4, 16) if is_photo else (8, 32)
     # However short the run, the running statistics must forget their initial values.
     momentum = max(0.1, round(1 - 1e-4 ** (1 / length.steps), 4))
@@ -88,8 +100,10 @@ def _default(input_shape: Shape, length: Length) -> list[nn.Layer]:
         convolution = nn.Conv2D(filters, 3, padding="same", use_bias=False)
         return [convolution, nn.BatchNorm(momentum), nn.ReLU()]
 
-    shift = min(height, width) // 16 if length.epochs >= SHIFT_FROM_EPOCHS else 0
-    layers: list[nn.Layer] = [nn.RandomShift(shift)] if shift else []
+    layers: list[nn.Layer] = []
+    shift = min(height, width) // (8 if is_photo else 16)
+    if shift and length.epochs >= SHIFT_FROM_EPOCHS:
+        layers.append(nn.RandomShift(shift))
     layers += block(filters)
     while True:
         if max(height, width) > 3:
