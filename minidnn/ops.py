@@ -19,7 +19,7 @@ Reducer = Literal["max", "sum", "power"]
 # Cells of the int32 "health" arena.
 STOPPED, OVERFLOWED, COMPLETED_STEPS = range(3)
 # Maps whose gradient is computed from their output. The others use their input.
-GRADIENT_FROM_OUTPUT = frozenset({"relu", "sigmoid", "tanh"})
+GRADIENT_FROM_OUTPUT = frozenset({"relu", "clip", "sigmoid", "tanh"})
 # Cross-entropy on probabilities raises smaller ones to this.
 PROBABILITY_FLOOR = 1e-12
 
