@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-import minidnn
+import minidnn.interop.onnx.export_pooling  # It registers its exporters.
 from minidnn import layers
 from minidnn.classify import PIXEL_RANGE
 from minidnn.errors import ModelFileError
-from minidnn.interop.onnx import export_pooling, orders, records  # noqa: F401
+from minidnn.interop.onnx import orders, records
 from minidnn.interop.onnx.export_layers import UNIFORM, flatten_in_place
 from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer
 from minidnn.layers.base import Layer, Tensor

@@ -46,7 +46,10 @@ def fold(node: Node, proto: onnx.NodeProto) -> list[Operand]:
 
     node.ignore(*node.attributes)
     varies = any(isinstance(node.context.values.get(name), BatchDependent) for name in node.inputs)
-    evaluator = ReferenceEvaluator(proto, opsets={"": node.context.opset})
+    # Given a bare node, the evaluator would ignore the opset.
+    outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in node.outputs]
+    graph = onnx.helper.make_graph([proto], "fold", [], outputs)
+    evaluator = ReferenceEvaluator(graph, opsets={"": node.context.opset})
     results = []
     for trial in range(2 if varies else 1):
         if any(

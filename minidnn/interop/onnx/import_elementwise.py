@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minidnn import layers
-from minidnn.interop.onnx.flows import Flow, UnsupportedError, merged
+from minidnn.interop.onnx.flows import Flow, UnsupportedError, joined, merged
 from minidnn.interop.onnx.import_spatial import reduced
 from minidnn.interop.onnx.nodes import Node, imports
 from minidnn.layers.base import Layer
@@ -163,8 +163,8 @@ def _dropout(node: Node) -> Flow:
 def affine(node: Node, x: Flow, scale: Any, shift: Any) -> Flow:
     """x * scale + shift for constants.
 
-    They are trainable, unless they are single numbers or come before every layer with weights,
-    where they are taken for preprocessing.
+    One number per channel is trainable, unless it comes before every layer with weights, where
+    it is taken for preprocessing. Divisors, masks and all other constants are fixed.
     """
     shape = np.broadcast_shapes(np.shape(scale), np.shape(shift))
     padded = (1,) * (x.rank + 1 - len(shape)) + shape
@@ -177,16 +177,18 @@ def affine(node: Node, x: Flow, scale: Any, shift: Any) -> Flow:
     if not varying:
         return _scaled(x, scale.item(), shift.item())
 
-    def layer(*weights: Any) -> Layer:
-        if node.context.learned.isdisjoint(node.inputs) and not node.names_a_weight():
-            return layers.Rescale(*weights)
-        return node.weighted(layers.ChannelScale(), weights)
-
-    if len(varying) == 1 and x.rank > 1:
-        return x.along(varying[0], layer(scale.ravel(), shift.ravel()))
+    if len(varying) == 1:
+        (axis,), weights = varying, (scale.ravel(), shift.ravel())
+        follows_weights = not node.context.learned.isdisjoint(node.inputs)
+        per_channel = x.handy_order[axis] == x.rank - 1 and node.operator not in ("Div", "Where")
+        if (follows_weights and per_channel) or node.names_a_weight():
+            layer = node.weighted(layers.ChannelScale(), weights)
+            return x.along(axis, layer)
+        if x.rank > 1:
+            return x.along(axis, layers.Rescale(*weights))
     # Each cell becomes a channel, where it lies.
     cells = np.argsort(x.cell_numbers().ravel())
-    y = layer(*(np.broadcast_to(item, x.shape).ravel()[cells] for item in (scale, shift)))
+    y = layers.Rescale(*(np.broadcast_to(item, x.shape).ravel()[cells] for item in (scale, shift)))
     tensor = y(x.flat_tensor())
     if tensor.shape != x.tensor.shape:
         tensor = layers.Reshape(x.tensor.shape)(tensor)
@@ -223,3 +225,21 @@ def _pow(node: Node) -> Flow:
     if exponent.size != 1 or exponent.ndim > x.rank + 1:
         raise UnsupportedError("more than one exponent")
     return x.map(layers.Power(exponent.item()))
+
+
+@imports("Max", "Min")
+def _extreme(node: Node) -> Flow:
+    sign, inputs = 1 if node.operator == "Max" else -1, node.flows()
+    if len({x.shape for x in inputs}) > 1:
+        raise UnsupportedError("inputs of different shapes")
+    rows = joined([_scaled(x, sign).viewed(1, math.prod(x.shape)) for x in inputs], 0)
+    return _scaled(reduced(rows, [0], "Max"), sign).viewed(*inputs[0].shape)
+
+
+@imports("Where")
+def _where(node: Node) -> Flow:
+    """Only a constant mask that fills in a constant."""
+    keeps_where_true = isinstance(node.operand(1), Flow)
+    x, fill = node.flow(1 if keeps_where_true else 2), node.constant(2 if keeps_where_true else 1)
+    keep = node.constant(0) == keeps_where_true
+    return affine(node, x, keep, np.where(keep, 0, fill))

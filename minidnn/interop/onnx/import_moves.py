@@ -18,6 +18,8 @@ from minidnn.interop.onnx.flows import Flow, UnsupportedError, joined, taken, ze
 from minidnn.interop.onnx.folding import by_trial
 from minidnn.interop.onnx.nodes import Node, Operand, imports
 
+MAX_COPIES = 1 << 16
+
 
 @imports("Shape")
 def _shape(node: Node) -> Operand:
@@ -53,11 +55,9 @@ def _reshape(node: Node) -> Flow:
     for batch, sizes in node.trials(1):
         whole = (batch, *x.shape)
         lead, *rest = (n if n or keeps_zeros else whole[at] for at, n in enumerate(sizes))
-        if lead == -1:
-            lead = batch * size / math.prod(rest)
-        elif is_free and (math.prod(rest) == size or (rest == [-1] and only_products)):
-            lead = batch  # The batch size of the exporter's example, baked in.
-        if lead != batch:
+        # Even where the batch is free, the exporter may have baked in that of its example.
+        is_whole_sample = math.prod(rest) == size or (is_free and rest == [-1] and only_products)
+        if lead != batch and not (is_whole_sample and (lead == -1 or is_free)):
             raise UnsupportedError(f"a change to the batch axis, from {x.shape} to {sizes}")
         shapes.add(tuple(size // -math.prod(rest) if n == -1 else n for n in rest))
     if len(shapes) > 1:
@@ -115,9 +115,20 @@ def _expand(node: Node) -> Flow:
         whole = np.broadcast_shapes((batch, *x.shape), tuple(sizes))
         if len(whole) != x.rank + 1 or whole[0] != batch:
             raise UnsupportedError("a change to the batch axis")
-    for axis, length in enumerate(whole[1:]):
-        if length != x.shape[axis]:
-            x = joined([x] * arguments.integer("Expand", "a size", length, most=1 << 16), axis)
+    return _tiled(x, [new // old for new, old in zip(whole[1:], x.shape, strict=True)])
+
+
+@imports("Tile")
+def _tile(node: Node) -> Flow:
+    of_batch, *repeats = node.constant(1).tolist()
+    if of_batch != 1:
+        raise UnsupportedError("a change to the batch axis")
+    return _tiled(node.flow(), repeats)
+
+
+def _tiled(x: Flow, repeats: list[int]) -> Flow:
+    for axis, count in zip(range(x.rank), repeats, strict=True):
+        x = joined([x] * arguments.integer("a copy", "count", count, most=MAX_COPIES), axis)
     return x
 
 

@@ -138,7 +138,7 @@ def _as_plain_conv(
     ]
     groups, size = node.attribute("group", 1), kernel.shape[2:]
     swapped = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
-    mirrored = np.flip(swapped.reshape(-1, *swapped.shape[2:]), range(2, kernel.ndim))
+    mirrored = np.flip(swapped.reshape(-1, *swapped.shape[2:]), tuple(range(2, kernel.ndim)))
     settings = {"dilation": [axis.dilation for axis in axes], "use_bias": bool(bias)}
     layer = _ranked("Conv", len(axes), len(mirrored), size, groups=groups, **settings)
     return _convolved(node, zero_padded(x, [(0, 0), *pads]), layer, mirrored, bias)
@@ -224,18 +224,24 @@ def _max_unpool(node: Node) -> Flow:
     ):
         raise UnsupportedError("an output_shape of its own, on which runtimes disagree")
     if isinstance(indices, Argmax):
-        pool: Any = indices.pooled._layer
-        source = indices.pooled._inputs[0].shape
-        overlaps = any(axis.extent > axis.stride for axis in pool._slidings(source))
-        if overlaps or source != (*lengths, x.shape[0]):
-            raise UnsupportedError("overlapping windows, or a size other than its pool's input")
-        y = _ranked("MaxUnpool", x.rank - 1, pool)(x.arranged(orders.first(x.rank)))
-        y._shape = source  # An unpooling layer can work this out only inside a network.
-        return Flow.of(y, orders.first(x.rank))
+        return unpooled(x, indices, shape)
     # Constant indices describe one sample. Cells that none of them names take an added zero.
     size, sources = math.prod(x.shape), np.full(math.prod(shape), -1)
     sources[node.constant(1).reshape(size)] = np.arange(size)
     return taken(zero_padded(x.viewed(size), [(0, 1)]), 0, sources).viewed(*shape)
+
+
+def unpooled(x: Flow, indices: Argmax, shape: Shape) -> Flow:
+    pool: Any = indices.pooled._layer
+    source, order = indices.pooled._inputs[0].shape, orders.first(x.rank)
+    # Where windows choose the same cell, ONNX keeps one value and our layer adds them.
+    if any(axis.extent > axis.stride for axis in pool._slidings(source)):
+        raise UnsupportedError("unpooling of windows that overlap")
+    if orders.permuted(source, order) != shape:
+        raise UnsupportedError("unpooling to a size other than the pool's input")
+    y = _ranked("MaxUnpool", x.rank - 1, pool)(x.arranged(order))
+    y._shape = source  # The layer could work this out only if `x` came from its pool.
+    return Flow.of(y, order)
 
 
 def reduced(x: Flow, axes: Sequence[int], kind: str) -> Flow:
@@ -245,26 +251,27 @@ def reduced(x: Flow, axes: Sequence[int], kind: str) -> Flow:
     if len(kept) == 1 and 1 <= len(axes) <= 3:
         tensor = x.arranged(orders.inverse([*axes, *kept]))
     else:
-        columns = x.transposed([*axes, *kept])
-        tensor = columns.viewed(math.prod(x.shape) // math.prod(shape), math.prod(shape)).arranged(
-            (0, 1)
-        )
+        count = math.prod(shape)
+        columns = x.transposed([*axes, *kept]).viewed(math.prod(x.shape) // count, count)
+        tensor = columns.arranged((0, 1))
     return Flow(_ranked(f"Global{kind}Pool", len(tensor.shape) - 1)(tensor), (0,), shape)
 
 
-@imports("ReduceMean", "ReduceMax", "ReduceSum")
+@imports("ReduceMean", "ReduceMax", "ReduceSum", "ReduceL2")
 def _reduce(node: Node) -> Flow:
     x, given = node.flow(), node.setting("axes", 1)
     keeps_axes, may_do_nothing = (
         node.attribute("keepdims", 1),
         node.attribute("noop_with_empty_axes"),
     )
-    if not given and may_do_nothing:
-        return x
-    axes = sorted({node.axis(axis, x.rank) for axis in given or [0]})
+    axes = sorted({node.axis(axis, x.rank) for axis in given or ([] if may_do_nothing else [0])})
+    if node.operator == "ReduceL2":
+        x = x.map(layers.Power(2))
     y = reduced(x, axes, "Max" if node.operator == "ReduceMax" else "Avg")
-    if node.operator == "ReduceSum":
+    if node.operator in ("ReduceSum", "ReduceL2"):
         y = y.map(layers.Rescale(math.prod(x.shape) // math.prod(y.shape)))
+    if node.operator == "ReduceL2":
+        y = y.map(layers.Power(0.5))
     kept = (length for axis, length in enumerate(x.shape) if axis not in axes)
     return y if keeps_axes else y.viewed(*kept)
 

@@ -93,7 +93,8 @@ class Node:
     def flow(self, index: int = 0) -> Flow:
         value = self.operand(index)
         if not isinstance(value, Flow):
-            raise UnsupportedError(f"input {index} not computed from the model's input")
+            found = "a pool's indices" if isinstance(value, Argmax) else "a constant"
+            raise UnsupportedError(f"{found} as input {index}")
         return value
 
     def flows(self) -> list[Flow]:
@@ -116,11 +117,14 @@ class Node:
             return self.attribute(name, default)
         return self.constant(index).tolist()
 
-    def trials(self, index: int) -> list[tuple[int, list[int]]]:
-        """Each trial batch size, with the sizes that an input then holds."""
+    def trial_arrays(self, index: int) -> list[tuple[int, Array]]:
+        """Each trial batch size, with what an input then holds."""
         value = self.operand(index)
         arrays = value.trials if isinstance(value, BatchDependent) else [self.constant(index)] * 2
-        return list(zip(self.context.batches, (array.tolist() for array in arrays), strict=True))
+        return list(zip(self.context.batches, arrays, strict=True))
+
+    def trials(self, index: int) -> list[tuple[int, list[int]]]:
+        return [(batch, sizes.tolist()) for batch, sizes in self.trial_arrays(index)]
 
     def axis(self, axis: int, rank: int) -> int:
         """An ONNX axis as an axis of a sample, which has `rank` of them."""

@@ -1,77 +1,17 @@
-"""Groups of nodes that exporters write for what is one layer here.
-
-A pattern is matched backwards from its last node. The nodes before that one have been imported
-already, or found unsupported, but nothing then reads them and they stay out of the network.
-"""
+"""Groups of nodes that exporters write for what is one layer here."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from minidnn import layers
 from minidnn.interop.onnx.flows import Flow, merged
 from minidnn.interop.onnx.import_elementwise import affine, is_close
 from minidnn.interop.onnx.import_spatial import dense, pooled
-from minidnn.interop.onnx.nodes import Context, Node
+from minidnn.interop.onnx.matching import ANY, Match, Pattern, Rule
+from minidnn.interop.onnx.nodes import Node
 from minidnn.layers.base import Layer
-
-# A pattern is (operator, *operands), a number, or a variable: "x" and "y" stand for values
-# computed from the input and other letters for constants. A match maps each variable to the name
-# of a value, and each operator to the name of its node's output.
-Pattern = Any
-ANY = None  # Matches whatever stands there.
-Match = dict[str, str]
-# Is given the last node, with the variables' values as its inputs in alphabetical order.
-Rule = Callable[[Node, Match], Flow | None]
-
-
-def fused(node: Node) -> tuple[Flow, list[str]] | None:
-    """The node's result if it ends a pattern, and the values that the pattern reads."""
-    for pattern, rule in _RULES:
-        for match in _matches(node.context, pattern, node.outputs[0], {}):
-            reads = [match[variable] for variable in sorted(match) if len(variable) == 1]
-            result = rule(Node(node.context, node.operator, reads, node.outputs, {}), match)
-            if result is not None:
-                return result, reads
-    return None
-
-
-def _matches(context: Context, pattern: Pattern, name: str, match: Match) -> Iterator[Match]:
-    value = context.values.get(name)
-    if pattern is ANY:
-        yield match
-    elif isinstance(pattern, str):
-        kind = Flow if pattern in "xy" else np.ndarray
-        if isinstance(value, kind) and match.get(pattern, name) == name:
-            yield {**match, pattern: name}
-    elif not isinstance(pattern, tuple):
-        if (
-            isinstance(value, np.ndarray)
-            and value.shape in ((), (1,))
-            and is_close(value.item(), pattern)
-        ):
-            yield match
-    elif (node := context.producers.get(name)) and node.operator == pattern[0]:
-        inputs = [read for read in node.inputs if read]
-        commutes = node.operator in ("Add", "Mul")
-        # Before opset 7, arithmetic has attributes that change how it broadcasts.
-        if len(inputs) == len(pattern) - 1 and "broadcast" not in node.attributes:
-            for names in (inputs, inputs[::-1]) if commutes else (inputs,):
-                yield from _all_match(context, pattern[1:], names, {**match, node.operator: name})
-
-
-def _all_match(
-    context: Context, patterns: Sequence[Pattern], names: Sequence[str], match: Match
-) -> Iterator[Match]:
-    if not patterns:
-        yield match
-        return
-    for extended in _matches(context, patterns[0], names[0], match):
-        yield from _all_match(context, patterns[1:], names[1:], extended)
 
 
 def _activation(*kinds: type[Layer]) -> Rule:
@@ -153,7 +93,7 @@ _RAMP = ("Clip", ("Add", "x", 3), 0, 6)
 _NORMS = [("Clip", norm, 1e-12) for norm in (("ReduceL2", "x", "a"), ("ReduceL2", "x"))]
 _MEAN_POWER = ("AveragePool", ("Pow", "x", "p"))
 
-_RULES: list[tuple[Pattern, Rule]] = [
+RULES: list[tuple[Pattern, Rule]] = [
     (("Mul", "x", ("Sigmoid", "x")), _activation(layers.SiLU)),
     (("Mul", "x", ("HardSigmoid", "x")), _hard_swish),
     (("Div", ("Mul", "x", _RAMP), 6), _activation(layers.HardSwish)),

@@ -37,7 +37,8 @@ class Record(NamedTuple):
 
 def checksum(nodes: Sequence[onnx.NodeProto], constants: Mapping[str, onnx.TensorProto]) -> int:
     read = [constants[name] for node in nodes for name in node.input if name in constants]
-    return zlib.crc32(b"".join(part.SerializeToString() for part in (*nodes, *read)))
+    parts: list[onnx.NodeProto | onnx.TensorProto] = [*nodes, *read]
+    return zlib.crc32(b"".join(part.SerializeToString() for part in parts))
 
 
 def with_recorded_layers(graph: onnx.GraphProto, notes: Mapping[str, str]) -> list[onnx.NodeProto]:

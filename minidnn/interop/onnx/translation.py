@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+import minidnn.interop.onnx.import_moves  # noqa: F401 (it registers its importers)
 from minidnn.errors import ModelFileError
-from minidnn.interop.onnx import folding, import_moves, orders, patterns  # noqa: F401
+from minidnn.interop.onnx import folding, matching, orders, patterns, patterns_indexing
 from minidnn.interop.onnx.flows import Flow, UnsupportedError
 from minidnn.interop.onnx.nodes import IMPORTERS, Context, Node, Operand
 from minidnn.interop.onnx.reading import DEFAULT_DOMAINS, Source
@@ -29,6 +30,7 @@ MALFORMED = (
     onnx.defs.SchemaError,
     onnx.shape_inference.InferenceError,
 )
+_RULES = patterns.RULES + patterns_indexing.RULES
 _CONSTANT_TYPES = {"value": None, "value_float": "f4", "value_floats": "f4"}
 _CONSTANT_TYPES |= {"value_int": "i8", "value_ints": "i8"}
 
@@ -83,14 +85,14 @@ class Translation:
                 raise self.source.error(
                     f"node {label!r} reads {name!r}, which no node before makes"
                 )
-        context.producers[node.outputs[0]] = node
+        context.producers.update(dict.fromkeys(node.outputs, node))
 
         results: list[Operand] = []
         problems = self._problems_of(node.inputs)
         try:
             node.attributes = self.source.attributes(proto)
             node.unread = set(node.attributes)
-            if fused := patterns.fused(node):
+            if fused := matching.fused(node, _RULES):
                 results, problems = [fused[0]], self._problems_of(fused[1])
             else:
                 results = self._results(node, proto, problems)
