@@ -11,7 +11,9 @@ from minidnn.buffers import Buffer
 
 @dataclass
 class Epilogue:
-    """What a kernel does to its results in registers: add, apply ReLU's gradient, clamp."""
+    """What a kernel does to its results in registers: add, then clamp or, given the clamp's
+    output as `gate`, apply its gradient.
+    """
 
     addend: Buffer | None = None
     gate: Buffer | None = None

@@ -134,13 +134,10 @@ class _Chain:
             fused.pool = self._take(pool)
 
         gate, clamp = self._next(ops.MapGrad), self._next(ops.Map)
-        if gate and gate.function == "relu" and gate.dy.storage is fused.y.storage:
-            if not fused.pool:
-                fused.epilogue.gate = self._take(gate).saved
-        elif clamp and clamp.function in ("relu", "clip") and not self._pool_is_read_late():
-            self._take(clamp)
-            limits = (clamp.a, clamp.b) if clamp.function == "clip" else (0.0, np.inf)
-            fused.epilogue.limits = limits
+        if gate and _limits(gate) and gate.dy.storage is fused.y.storage and not fused.pool:
+            fused.epilogue.gate, fused.epilogue.limits = self._take(gate).saved, _limits(gate)
+        elif clamp and _limits(clamp) and not self._pool_is_read_late():
+            fused.epilogue.limits = _limits(self._take(clamp))
 
     def _pool_is_read_late(self) -> bool:
         """Whether taking one more op could delay the pool's indices past one of their readers."""
@@ -157,6 +154,12 @@ class _Chain:
         self.members.append(op)
         self.fused.y = op.writes[0]
         return op
+
+
+def _limits(op: ops.Map | ops.MapGrad) -> tuple[float, float] | None:
+    # ReLU's gradient passes even at infinity, and nothing is at or above NaN.
+    unbounded = np.inf if isinstance(op, ops.Map) else np.nan
+    return {"relu": (0.0, unbounded), "clip": (op.a, op.b)}.get(op.function)
 
 
 def _with_sparse_gradients(program: Sequence[ops.Op]) -> list[ops.Op]:

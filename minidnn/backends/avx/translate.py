@@ -45,7 +45,8 @@ def _same(op: ops.Op, names: str) -> dict[str, Any]:
 
 def _pool(emitter: Emitter, op: ops.Pool | ops.PoolGrad) -> None:
     fields = _same(op, "tables indices p")
-    fields.update(reducer=f"REDUCE_{op.reducer.upper()}", is_signed=op.signed)
+    reducer = "squares" if op.reducer == "power" and op.p == 2 else op.reducer
+    fields.update(reducer=f"REDUCE_{reducer.upper()}", is_signed=op.signed)
     if isinstance(op, ops.Pool):
         kernel, writes, source, target = "pool", "target indices", op.x, op.y
     else:
@@ -73,7 +74,11 @@ def _map(emitter: Emitter, op: ops.Map | ops.MapGrad) -> None:
     size = emitter.per_sample(op.writes[0])
     fields = {**_operands(op), **_same(op, "a b"), "size": size}
     fields["function"] = f"MAP_{op.function.upper()}"
-    cycles = size / emitter.lanes * (2 if op.function in ("relu", "affine", "clip") else 15)
+    cycles = (
+        size
+        / emitter.lanes
+        * (2 if op.function in ("relu", "affine", "clip", "leaky_relu") else 15)
+    )
     emitter.call("map", "Map", "y", fields, cycles=cycles, parts=size)
 
 

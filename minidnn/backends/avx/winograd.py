@@ -26,7 +26,7 @@ def _cycles(tiles: int, inputs: int, columns: int, lanes: int) -> float:
 
 
 def pays(kernel: Shape, outputs: Shape, inputs: int, columns: int, lanes: int) -> bool:
-    """By a model of both algorithms' cycles. It ignores the batch, so results do not vary with it."""
+    """By a model of their cycles. It ignores the batch, so that results do not vary with it."""
     if kernel not in ((1, 3, 3), (1, 5, 5)) or inputs < 8:
         return False
     size = SPAN + 1 - kernel[1]

@@ -14,7 +14,7 @@ typedef struct {
 // Applied to results while they are in registers, in this order. Both arrays are laid out like y.
 typedef struct {
     const float *addend;
-    const float *gate; // Zeroes the result where gate <= 0: the gradient of ReLU.
+    const float *gate; // The gradient of a clamp: zeroes the result where `gate` is at a limit.
     int clamps;
     float low, high;
 } Epilogue;
@@ -105,12 +105,12 @@ typedef struct {
 
 // ---- pooling.h: float or double, by variant ----
 
-typedef enum { REDUCE_MAX, REDUCE_SUM, REDUCE_POWER } Reducer;
+typedef enum { REDUCE_MAX, REDUCE_SUM, REDUCE_SQUARES, REDUCE_POWER } Reducer;
 
 typedef struct {
     const void *source;
     void *target;
-    const void *x, *y; // For the gradient of REDUCE_POWER.
+    const void *x, *y; // For the gradient of a norm.
     int *indices;
     const int *tables;
     Reducer reducer;

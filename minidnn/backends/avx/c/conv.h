@@ -116,6 +116,8 @@ INLINE void conv_tiles(int rows, int vectors, ConvKind kind, const ConvArguments
         Tile tile;
         EACH_CELL(r, v)
             tile[r][v] = panel->bias[v];
+        UNROLL for (int r = 0; r < rows && kind == DEPTHWISE; r++)
+            prefetch_ahead(a->y + panel->at + a->rows.out[at + r]);
         if (kind == DEPTHWISE)
             multiply_depthwise(rows, vectors, tile, a, a->rows.in + at, panel);
         else
@@ -148,11 +150,11 @@ INLINE void conv_panel(ConvKind kind, const ConvArguments *a, const Panel *panel
 }
 
 INLINE void convolve(ConvKind kind, const ConvArguments *a, const Job *job) {
-    ptrdiff_t panels = divide_up(a->columns, PANEL);
+    ptrdiff_t panels = divide_up(a->columns, PANEL), block = kind == DEPTHWISE ? 24 : ROW_BLOCK;
     EACH_TABLE(a->rows, job, sample, count) {
         Range rows, own;
         share_product(job, count, 24, a->groups * panels, &rows, &own);
-        for (ptrdiff_t row = rows.start; row < rows.stop; row += ROW_BLOCK)
+        for (ptrdiff_t row = rows.start; row < rows.stop; row += block)
             for (ptrdiff_t index = own.start; index < own.stop; index++) {
                 ptrdiff_t group = index / panels, column = index % panels * PANEL;
                 ptrdiff_t channel = group * a->columns + column;
@@ -165,7 +167,7 @@ INLINE void convolve(ConvKind kind, const ConvArguments *a, const Job *job) {
                 };
                 for (int at = 0; a->bias && at < panel.width; at += LANES)
                     panel.bias[at / LANES] = load_part(a->bias + channel + at, panel.width - at);
-                conv_panel(kind, a, &panel, row, least(row + ROW_BLOCK, rows.stop));
+                conv_panel(kind, a, &panel, row, least(row + block, rows.stop));
             }
     }
 }

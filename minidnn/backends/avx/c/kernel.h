@@ -27,6 +27,11 @@ INLINE void copy(real *to, const real *from, ptrdiff_t count) {
     memcpy(to, from, (size_t)count * sizeof(real));
 }
 
+// For arrays that a task meets for the first time, and walks in an order that hardware misses.
+INLINE void prefetch_ahead(const real *at) {
+    __builtin_prefetch((const void *)((uintptr_t)at + 4096));
+}
+
 // Share `part` of `parts` of [0, count), cut at multiples of `unit`.
 INLINE Range share_of(int part, int parts, ptrdiff_t count, ptrdiff_t unit) {
     if (parts == 1)
@@ -52,8 +57,10 @@ INLINE void finish(const Epilogue *epilogue, int count, vec *v, ptrdiff_t at, pt
     if (addend)
         UNROLL for (int i = 0; i < count; i++) v[i] += load_part(addend + at + i * stride, lanes);
     if (gate)
-        UNROLL for (int i = 0; i < count; i++) v[i] =
-            where(~(load_part(gate + at + i * stride, lanes) <= 0), v[i]);
-    if (epilogue->clamps)
+        UNROLL for (int i = 0; i < count; i++) {
+            vec clamped = load_part(gate + at + i * stride, lanes);
+            v[i] = where(~((clamped <= epilogue->low) | (clamped >= epilogue->high)), v[i]);
+        }
+    else if (epilogue->clamps)
         UNROLL for (int i = 0; i < count; i++) v[i] = within(v[i], epilogue->low, epilogue->high);
 }

@@ -4,19 +4,7 @@
 #include "kernel.h"
 #include "vector_math.h"
 
-// For the rarer functions, libm's scalars are fast enough.
-#define BY_LANE(result, expression)                                                                \
-    for (int lane = 0; lane < LANES; lane++)                                                       \
-    result[lane] = (expression)
-
 INLINE vec hard_sigmoid(vec x) { return within(x + 3, 0, 6) / 6; }
-
-INLINE vec vector_power(vec x, float exponent) {
-    if (exponent == 1 || exponent == 2)
-        return exponent == 1 ? x : x * x;
-    BY_LANE(x, powf(x[lane], exponent));
-    return x;
-}
 
 INLINE vec apply(MapFunction function, vec x, float a, float b) {
     switch (function) {
@@ -43,7 +31,7 @@ INLINE vec apply(MapFunction function, vec x, float a, float b) {
     return x;
 }
 
-// `x` is the function's output for ReLU, sigmoid and tanh.
+// `x` is the function's output for ReLU, clip, sigmoid and tanh.
 INLINE vec gradient(MapFunction function, vec x, vec dy, float a, float b) {
     switch (function) {
     case MAP_RELU: return where(~(x <= 0), dy);
@@ -85,6 +73,10 @@ KERNEL(map, MapArguments) {
         map_range(MAP_RELU, a, own);
     else if (a->function == MAP_AFFINE)
         map_range(MAP_AFFINE, a, own);
+    else if (a->function == MAP_CLIP)
+        map_range(MAP_CLIP, a, own);
+    else if (a->function == MAP_LEAKY_RELU)
+        map_range(MAP_LEAKY_RELU, a, own);
     else
         map_range(a->function, a, own);
 }

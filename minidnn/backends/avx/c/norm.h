@@ -86,6 +86,8 @@ INLINE void norm_columns(int vectors, int lanes, bool backward, const NormArgume
     }
     for (at += channel; rows > 0; rows--, at += a->channels) {
         vec y[2];
+        prefetch_ahead(a->x + at);
+        prefetch_ahead((backward ? a->dy : a->y) + at);
         UNROLL for (int v = 0; v < vectors; v++) {
             y[v] = (load_part(a->x + at + v * LANES, lanes) - mean[v]) * slope[v] + offset[v];
             if (backward)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel.h"
+#include "vector_math.h"
 
 enum { MAX_VECTORS = 4, LONG_WINDOW = 256 };
 
@@ -136,42 +137,52 @@ static real careful_norm(const real *x, ptrdiff_t channels, Window window, const
     return (real)(unit * pow(sum, 1 / p));
 }
 
-INLINE void pool_power(int vectors, const Spot *s) {
+// Vectors do the windows whose powers are safely in range, and careful_norm() the rest.
+INLINE void pool_norm(int vectors, Reducer reducer, const Spot *s) {
     const PoolArguments *a = s->a;
-    bool plain = (a->p == 2 || (a->p == 1 && !a->is_signed)) && !is_long(s->window);
-    if (plain) {
+    bool in_range =
+        !is_long(s->window) && (reducer == REDUCE_SQUARES || (!a->is_signed && a->p >= 0.5));
+    if (in_range) {
         vec sums[MAX_VECTORS], largest[MAX_VECTORS];
+        ivec extreme = {0};
         EACH(v)
             sums[v] = largest[v] = splat(0);
         EACH_TAP(s->window, s->tables)
             EACH(v) {
                 vec size = magnitude(read_at(a->source, s, CELL, v));
-                sums[v] += a->p == 2 ? size * size : size;
+                sums[v] += reducer == REDUCE_SQUARES || a->p != 1 ? size * size : size;
                 largest[v] = at_least(largest[v], size);
             }
-        EACH(v) {
-            plain &=
-                !any((largest[v] > (real)1e15) | ((largest[v] < (real)1e-15) & (largest[v] > 0)));
-            sums[v] = a->p == 2 ? square_root(sums[v]) : sums[v];
+        EACH(v)
+            extreme |= (largest[v] > (real)1e15) | ((largest[v] < (real)1e-15) & (largest[v] > 0));
+        in_range = !any(extreme);
+        if (reducer == REDUCE_SQUARES) {
+            EACH(v)
+                sums[v] = square_root(sums[v]);
+        } else if (in_range && a->p != 1) {
+            EACH(v) {
+                vec unit = choose(largest[v] > 0, largest[v], splat(1)), sum = splat(0);
+                EACH_TAP(s->window, s->tables)
+                    sum += vector_power(magnitude(read_at(a->source, s, CELL, v)) / unit, a->p);
+                sums[v] = unit * vector_power(sum, 1 / a->p);
+            }
         }
         write_spot(vectors, s, sums);
     }
-    for (int c = 0; !plain && c < vectors * s->lanes; c++)
+    for (int c = 0; !in_range && c < vectors * s->lanes; c++)
         ((real *)a->target)[s->written + c] =
             careful_norm((const real *)a->source + s->read + c, a->channels, *s->window, s->tables,
                          a->p, a->is_signed);
 }
 
-// The slope of a p-norm y for one of its inputs x.
-INLINE vec norm_slope(vec x, vec y, const PoolArguments *a) {
-    if (a->p == 2)
-        return x / y;
-    vec slope = splat(1);
-    for (int lane = 0; a->p != 1 && lane < LANES; lane++)
-        if (x[lane] != 0)
-            slope[lane] =
-                (real)pow((a->is_signed ? x[lane] : fabs(x[lane])) / (double)y[lane], a->p - 1);
-    return a->is_signed ? slope : choose(x == x, with_sign_of(slope, x), x);
+// The slope of a p-norm y for one of its inputs x, in the lanes where that is not 0.
+static vec norm_slope(vec x, vec y, double p, bool is_signed) {
+    vec top = is_signed ? x : magnitude(x), ratio = choose(x == 0, splat(1), top / y);
+    if (any(magnitude(ratio) < (real)1e-30))
+        BY_LANE(ratio, (real)pow((double)top[lane] / y[lane], p - 1));
+    else
+        ratio = vector_power(ratio, p - 1);
+    return is_signed ? ratio : choose(x == x, with_sign_of(ratio, x), x);
 }
 
 INLINE void pool_gradient(int vectors, Reducer reducer, const Spot *s) {
@@ -190,7 +201,10 @@ INLINE void pool_gradient(int vectors, Reducer reducer, const Spot *s) {
                 sums[v] += dy * (1 / divisor_at(s->tables, *d, *h, *w));
             } else {
                 vec x = load_part((const real *)a->x + s->written + v * LANES, s->lanes);
-                sums[v] += where(x != 0, dy * norm_slope(x, read_at(a->y, s, CELL, v), a));
+                vec y = read_at(a->y, s, CELL, v);
+                vec slope =
+                    reducer == REDUCE_SQUARES ? x / y : norm_slope(x, y, a->p, a->is_signed);
+                sums[v] += where(x != 0, dy * slope);
             }
         }
     write_spot(vectors, s, sums);
@@ -206,7 +220,7 @@ INLINE void pool_spot(int vectors, int lanes, Reducer reducer, bool backward, Sp
     else if (reducer == REDUCE_SUM)
         pool_sum(vectors, &spot);
     else
-        pool_power(vectors, &spot);
+        pool_norm(vectors, reducer, &spot);
 }
 
 INLINE void pool_position(Reducer reducer, bool backward, Spot spot) {
@@ -247,6 +261,8 @@ INLINE void walk_with_reducer(bool backward, const PoolArguments *a, const Job *
         walk_tables(REDUCE_MAX, backward, a, job);
     else if (a->reducer == REDUCE_SUM)
         walk_tables(REDUCE_SUM, backward, a, job);
+    else if (a->reducer == REDUCE_SQUARES)
+        walk_tables(REDUCE_SQUARES, backward, a, job);
     else
         walk_tables(REDUCE_POWER, backward, a, job);
 }

@@ -1,7 +1,23 @@
 // The exponential and its relatives on vectors, to a few units in the last place.
 #pragma once
 
+#include <float.h>
+
 #include "simd.h"
+
+// For rare cases, libm's scalars are fast enough.
+#define BY_LANE(result, expression)                                                                \
+    for (int lane = 0; lane < LANES; lane++)                                                       \
+    result[lane] = (expression)
+
+#ifdef USE_DOUBLE
+
+static vec vector_power(vec x, double exponent) {
+    BY_LANE(x, pow(x[lane], exponent));
+    return x;
+}
+
+#else
 
 // Splits x into n ln 2 + r with |r| <= ln 2 / 2, and returns exp(r) - 1 by its Taylor series.
 INLINE vec reduced_expm1(vec x, ivec *n) {
@@ -45,3 +61,28 @@ INLINE vec normal_cdf(vec x) {
     vec tail = normal_density(x) * t * (0.319381530f + t * (-0.356563782f + t * series));
     return choose(x < 0, tail, 1 - tail);
 }
+
+// For positive normal numbers: x = m 2^n with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)).
+INLINE vec vector_log(vec x) {
+    ivec n = ((ivec)x - (ivec)splat(0.70710678f)) >> 23;
+    vec m = (vec)((ivec)x - n * (1 << 23)), s = (m - 1) / (m + 1), t = s * s;
+    vec series = 2 + t * (2 / 3.f + t * (2 / 5.f + t * (2 / 7.f + t * (2 / 9.f))));
+    return s * series + __builtin_convertvector(n, vec) * 0.693147181f;
+}
+
+static vec vector_power(vec x, double exponent) {
+    if (exponent >= 0 && exponent <= 8 && exponent == (int)exponent) {
+        vec result = splat(1);
+        for (int factor = 0; factor < exponent; factor++)
+            result *= x;
+        return result;
+    }
+    ivec zero = (x == 0) & (exponent > 0 ? -1 : 0), normal = (x >= FLT_MIN) & (x <= FLT_MAX);
+    if (any(~(zero | normal))) {
+        BY_LANE(x, (float)pow(x[lane], exponent));
+        return x;
+    }
+    return where(normal, vector_exp((float)exponent * vector_log(choose(normal, x, splat(1)))));
+}
+
+#endif
