@@ -51,7 +51,7 @@ from minidnn.backends.registry import get_backend
 hardware = get_backend('cupy').describe()
 assert 'stand-in' not in hardware, 'take tests/cuda_host off PYTHONPATH'
 print(hardware)"
-    on_cupy --slow
+    on_cupy --slow tests/cuda/gpu
     "$python" -m benchmarks --gpu
     ;;
 *)

@@ -1,10 +1,12 @@
 """Every kernel under the real compiler, with the options that CuPy gives it."""
 
 import re
+import struct
+from pathlib import Path
 
 import pytest
 
-from minidnn.backends.cupy import library
+from minidnn.backends.cupy import device, library
 
 pytestmark = pytest.mark.rung(1)
 
@@ -18,7 +20,7 @@ def compiled(source, kernels, architecture, *options):
     nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
     options = (
         *library.OPTIONS,
-        *("-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}"),
+        *("--device-as-default-execution-space", f"-arch={architecture}"),
         *(f"--ptxas-options={option}" for option in NO_SPILLS),
         *options,
     )
@@ -57,7 +59,31 @@ def strays(ptx_by_kernel):
     ["sm_80", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_75", "sm_90"))],
 )
 def test_kernels_compile_without_spills(file, architecture):
-    assert strays(compiled(library.source(file), library.KERNELS[file], architecture)) == []
+    options = () if file in library.KEEP_DENORMALS else ("-ftz=true",)
+    ptx = compiled(library.source(file), library.KERNELS[file], architecture, *options)
+    assert strays(ptx) == []
+    if not options:
+        assert "setp.gt.f32" in ptx["pool<float, MAX>"]  # With flushing, it is setp.gt.ftz.f32.
+
+
+def test_cupy_itself_compiles_pooling_to_a_whole_file(monkeypatch):
+    """Real CuPy does everything here but ask the driver for the architecture and load the code."""
+    pytest.importorskip("cupy_backends")
+    import cupy
+
+    target = "-arch=sm_80", "cubin"
+    monkeypatch.setattr(cupy.cuda.compiler, "_get_arch_for_options_for_nvrtc", lambda _: target)
+
+    class Unloaded(cupy.RawModule):
+        def get_function(self, symbol):
+            elf = Path(self.file_path).read_bytes()
+            programs, sections = struct.unpack_from("<QQ", elf, 32)
+            sizes = struct.unpack_from("<4H", elf, 54)
+            end = max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+            return len(elf) >= end and f"\0{symbol}\0".encode() in elf
+
+    monkeypatch.setattr(cupy, "RawModule", Unloaded)
+    assert device._compile(cupy, "pooling.cu") == dict.fromkeys(library.KERNELS["pooling.cu"], True)
 
 
 def test_every_kernel_is_listed():

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,17 +99,18 @@ class Device:
                 # Another library's allocator knows nothing of either stream.
                 caller.wait_event(self._lend(borrowed))
 
+    @contextmanager
+    def called_from(self, stream: int) -> Iterator[None]:
+        """Make another library's stream, given by its address, the caller's stream."""
+        foreign = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+        with self.selected(), self.cupy.cuda.Stream.from_external(foreign):
+            yield
+
     def kernel(self, name: str) -> Any:
         if name not in self._kernels:
-            file = library.file_of(name)
-            module = self.cupy.RawModule(
-                code=library.source(file),
-                options=library.OPTIONS,
-                name_expressions=library.KERNELS[file],
-            )
-            cuda = self.cupy.cuda
+            file, cuda = library.file_of(name), self.cupy.cuda
             try:
-                self._kernels[name] = module.get_function(name)
+                self._kernels.update(_compile(self.cupy, file))
             except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError):
                 raise
             except Exception as error:  # A missing library raises all sorts.
@@ -189,6 +193,22 @@ class Device:
             f"GPU {self.index} is out of memory ({error}): use a smaller batch or network, "
             "free the GPU of other work, or use backend='avx'"
         )
+
+
+def _compile(cupy: Any, file: str) -> dict[str, Any]:
+    """Every RawKernel of a file, loaded on the current GPU."""
+    code, names = library.source(file), library.KERNELS[file]
+    if file not in library.KEEP_DENORMALS:
+        module = cupy.RawModule(code=code, options=library.OPTIONS, name_expressions=names)
+        return {name: module.get_function(name) for name in names}
+    # RawModule always adds -ftz=true. Going round it also goes round CuPy's disk cache.
+    compile_using_nvrtc = cupy.cuda.compiler.compile_using_nvrtc
+    binary, symbols = compile_using_nvrtc(code, library.OPTIONS, name_expressions=names)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernels.cubin")
+        path.write_bytes(binary + b"\0")  # CuPy takes the last byte for a terminator, and drops it.
+        module = cupy.RawModule(path=str(path))
+        return {name: module.get_function(symbols[name]) for name in names}
 
 
 def _import_cupy() -> Any:

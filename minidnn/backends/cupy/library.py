@@ -54,6 +54,8 @@ KERNELS: dict[str, tuple[str, ...]] = {
     ),
     "updates.cu": ("guard_squares", "guard_scores", "guard_decide", "update", "blend", "tally"),
 }
+# CuPy has everything else flush float32 denormals to zero, which would change a window's winner.
+KEEP_DENORMALS = ("pooling.cu",)
 
 
 def file_of(kernel: str) -> str:

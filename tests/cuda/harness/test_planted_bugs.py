@@ -58,6 +58,12 @@ def test_wrong_arguments(arguments, message):
         launch("add", *arguments())
 
 
+def test_denormals_are_flushed_in_kernels_only():
+    x, tiny = floats(1), np.float32(1e-40)
+    launch("add", np.int32(1), tiny, x)
+    assert x.get() == 0 < tiny + tiny
+
+
 def test_overrun():
     with pytest.raises(cupy.Misuse, match="wrote outside"):
         launch("shift", np.int32(0), floats(63))

@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import itertools
+import json
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -59,24 +61,41 @@ class _Library:
 _library = functools.cache(_Library)
 
 
-class RawModule:
-    def __init__(self, *, code, options=(), name_expressions):
-        if not isinstance(options, tuple):
-            raise TypeError("options must be a tuple")
-        self._source = code, tuple(name_expressions)
+def compile_using_nvrtc(source, options=(), *, name_expressions):
+    """The "binary" is the source, and a symbol is its name expression with a prefix.
 
-    def get_function(self, name):
-        library = _library(*self._source)
-        if name not in library.entries:
+    As in CuPy, it lacks the final zero byte that a file of it needs.
+    """
+    symbols = {name: f"_Z{name}" for name in name_expressions}
+    return json.dumps([source, symbols]).encode(), symbols
+
+
+class RawModule:
+    def __init__(self, *, code=None, path=None, options=(), name_expressions=()):
+        if not isinstance(options, tuple) or not isinstance(code or path, str):
+            raise TypeError("options must be a tuple, and the code or path a string")
+        self._code, self._path = code, path
+        self._symbols = {name: name for name in name_expressions}
+
+    def get_function(self, symbol):
+        code, symbols = self._code, self._symbols
+        if self._path:
+            binary = Path(self._path).read_bytes()
+            if not binary.endswith(b"\0"):
+                raise CUDADriverError(200)
+            code, symbols = json.loads(binary[:-1])
+        names = [name for name in symbols if symbols[name] == symbol]
+        if not names:
             raise CUDADriverError(500)
-        return RawKernel(library, name)
+        flush_denormals = not self._path and "double" not in symbol
+        return RawKernel(_library(code, tuple(symbols)), names[0], flush_denormals)
 
 
 class RawKernel:
     """Each launch takes the threads in another order."""
 
-    def __init__(self, library, name):
-        self.library, self.name = library, name
+    def __init__(self, library, name, flush_denormals):
+        self.library, self.name, self.flush_denormals = library, name, flush_denormals
         self._turns = itertools.count()
 
     def __call__(self, grid, block, args):
@@ -143,8 +162,9 @@ class _Launch:
     def run(self, turn):
         library, blocks = self.kernel.library, self.reads | self.writes
         arguments = self.sizes, self.pointers.ctypes, library.shared.ctypes, turn % len(ORDERS)
+        flush_denormals = self.kernel.flush_denormals
         with only_reachable(blocks, self.spans):
-            fault = library.loaded.launch(ctypes.byref(self.entry), *arguments)
+            fault = library.loaded.launch(ctypes.byref(self.entry), *arguments, flush_denormals)
         if fault:
             raise Misuse(f"{self.kernel.name} {FAULTS[fault]}")
         for block in blocks:

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from cupy import _build, _memory, _streams
+from cupy import _build, _kernels, _memory, _streams
 from cupy._memory import MemoryPointer, alloc_pinned_memory
 from cupy._streams import Device, Event, Graph, Stream, get_current_stream, get_elapsed_time
 
@@ -21,7 +21,9 @@ __all__ = [
     "runtime",
 ]
 
-compiler = SimpleNamespace(CompileException=_build.CompileException)
+compiler = SimpleNamespace(
+    CompileException=_build.CompileException, compile_using_nvrtc=_kernels.compile_using_nvrtc
+)
 driver = SimpleNamespace(CUDADriverError=_streams.CUDADriverError)
 memory = SimpleNamespace(OutOfMemoryError=_memory.OutOfMemoryError)
 runtime = SimpleNamespace(

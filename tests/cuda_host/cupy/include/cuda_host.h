@@ -100,6 +100,19 @@ struct Region {
     size_t size;
 };
 
+// RawModule compiles with -ftz=true. The CPU's switch covers float64 too, so such kernels go
+// without.
+struct FlushDenormals {
+#ifdef __x86_64__
+    static constexpr unsigned INPUTS_AND_RESULTS = 0x8040;
+    const unsigned before = __builtin_ia32_stmxcsr();
+    FlushDenormals(bool on) { __builtin_ia32_ldmxcsr(on ? before | INPUTS_AND_RESULTS : before); }
+    ~FlushDenormals() { __builtin_ia32_ldmxcsr(before); }
+#else
+    FlushDenormals(bool) {}
+#endif
+};
+
 inline dim3 unravel(unsigned index, dim3 size) {
     return {index % size.x, index / size.x % size.y, index / size.x / size.y};
 }
@@ -107,10 +120,10 @@ inline dim3 unravel(unsigned index, dim3 size) {
 } // namespace host
 
 // `shared` lists the __shared__ arrays, which every block finds full of NaN. An empty one ends it.
-extern "C" __attribute__((visibility("default"))) int launch(const host::Kernel *kernel,
-                                                             const dim3 *sizes, void **arguments,
-                                                             const host::Region *shared,
-                                                             host::Order order) {
+extern "C" __attribute__((visibility("default"))) int
+launch(const host::Kernel *kernel, const dim3 *sizes, void **arguments, const host::Region *shared,
+       host::Order order, bool flush_denormals) {
+    const host::FlushDenormals mode(flush_denormals);
     host::body = kernel->body;
     host::arguments = arguments;
     gridDim = sizes[0];
