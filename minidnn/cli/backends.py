@@ -15,7 +15,8 @@ from minidnn.buffers import Array
 from minidnn.cli import console, models
 
 SHAPE, CLASSES, BATCH = (28, 28, 1), 10, 64
-COMPARED_SAMPLES = 4
+# The median of a few draws, since a near-tie in a max pool can fall either way in float32.
+DRAWS, SAMPLES_IN_A_DRAW = 3, 4
 TOLERANCE = 1e-3
 TIMED_SECONDS, LEAST_TIMED_STEPS = 0.4, 3
 
@@ -45,7 +46,8 @@ def run(options: argparse.Namespace) -> int:
 def _measure(name: str, x: Array, y: Array) -> dict[str, Any]:
     try:
         net = models.recipe("convnet", SHAPE, CLASSES, BATCH, backend=name).network
-        difference = _difference(net, x[:COMPARED_SAMPLES])
+        draws = np.split(x[: DRAWS * SAMPLES_IN_A_DRAW], DRAWS)
+        difference = statistics.median(_difference(net, draw) for draw in draws)
         speed = BATCH / _seconds_per_step(net, x, y)
     except nn.MinidnnError as error:
         return {"name": name, "usable": False, "reason": " ".join(str(error).split())}

@@ -56,8 +56,8 @@ def _choose_images(data: Dataset, record: Record | None, wants_all: bool) -> tup
     if is_training_data and len(trained) and len(held_out):
         added = f", and not the {len(new):,} added or changed since" if len(new) else ""
         console.note(
-            "The model was trained on this data, so only its "
-            f"{console.count(len(held_out), 'held-out image')} are scored{added} "
+            "The model was trained on this data: scoring only the "
+            f"{console.count(len(held_out), 'held-out image')}{added} "
             "(--all scores every image)"
         )
         return subset(data, held_out), "held-out"

@@ -108,7 +108,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     )
     _model(parser)
     parser.add_argument("data", metavar="DATA", help=DATA_HELP)
-    parser.add_argument("--all", action="store_true", help="score the training images too")
+    parser.add_argument("--all", action="store_true", help="score more than the held-out images")
     _report(parser)
     _backend(parser)
 

@@ -20,19 +20,9 @@ from minidnn.data.split import Rows, fingerprint, hold_out
 from minidnn.errors import ArgumentError, DataError, ShapeError
 
 HELD_OUT = 0.2
+FOR_FINE_TUNING = ("freeze", "mean", "std")
 # These change the result, so a run records them and --resume keeps them.
-DECIDING = (
-    "model",
-    "epochs",
-    "batch_size",
-    "lr",
-    "size",
-    "balance",
-    "seed",
-    "freeze",
-    "mean",
-    "std",
-)
+DECIDING = ("model", "epochs", "batch_size", "lr", "size", "balance", "seed", *FOR_FINE_TUNING)
 
 
 class Plan(NamedTuple):
@@ -72,8 +62,7 @@ def new_run(options: argparse.Namespace) -> Plan:
     net = recipe.network
     net.class_names, net.metadata[PIXEL_RANGE] = data.class_names, values.pixel_range
     record.backend = net.backend
-    record.options = {name: getattr(options, name) for name in DECIDING} | {
-        "model": os.path.basename(options.model),
+    record.options = _deciding(options) | {
         "epochs": recipe.epochs,
         "batch_size": recipe.batch_size,
         "size": list(data.x.shape[1:3]),
@@ -90,11 +79,9 @@ def resumed_run(options: argparse.Namespace) -> Plan:
             f"cannot resume {destination.checkpoint}: minidnn train did not make it. "
             f"To train it further, use --model {destination.checkpoint}"
         )
-    for name in DECIDING:
-        given, recorded = getattr(options, name), record.options[name]
-        if given is not None and recorded != (
-            os.path.basename(given) if name == "model" else given
-        ):
+    for name, given in _deciding(options).items():
+        recorded = record.options.get(name)
+        if given not in (None, recorded):
             raise ArgumentError(
                 f"cannot resume {destination.checkpoint} with other settings: it was started "
                 f"with {_option(name, recorded)}, not {_option(name, given)}. "
@@ -155,7 +142,7 @@ def _choose_held_out(record: Record, data: Dataset, seed: int, earlier: Record |
 def _base(options: argparse.Namespace) -> nn.Network | None:
     """The model to fine-tune, if --model is a file."""
     if options.model in models.NAMES:
-        for name in ("freeze", "mean", "std"):
+        for name in FOR_FINE_TUNING:
             if getattr(options, name) is not None:
                 raise ArgumentError(f"--{name} is for fine-tuning: give --model a file")
         return None
@@ -186,6 +173,12 @@ def _named_recipe(
             f"--model {options.model} cannot take images of {console.size(shape)} ({error}): "
             "choose another --model or --size"
         ) from None
+
+
+def _deciding(options: argparse.Namespace) -> dict[str, Any]:
+    """Of a model's path only the name is kept, as the rest may be private or may change."""
+    values = {name: getattr(options, name) for name in DECIDING}
+    return values | {"model": options.model and os.path.basename(options.model)}
 
 
 def _refuse_overwriting_data(options: argparse.Namespace) -> None:

@@ -51,12 +51,14 @@ def learning_curves(history: Mapping[str, Sequence[float]]) -> Figure:
 def confusion_matrix(counts: Any, class_names: Sequence[str] | None = None) -> Figure:
     """`counts[true, predicted]`, shaded as a share of the true class so that rare ones show."""
     counts = np.asarray(counts)
-    classes = len(counts) if class_names is None else len(class_names)
+    names = range(len(np.atleast_1d(counts))) if class_names is None else class_names
+    classes = len(names)
     if counts.shape != (classes, classes) or not classes:
         raise ShapeError(
             f"confusion_matrix: expected counts of shape {(classes, classes)}, got {counts.shape}"
         )
-    side = min(2.9 + 0.36 * classes, 12)
+    labels = [shortened(str(name), 22) for name in names]
+    side = min(2.3 + 0.36 * classes + 0.06 * max(map(len, labels)), 12)
     accuracy = counts.trace() / max(counts.sum(), 1)
     figure = new_figure(side + 0.6, side - 0.4)
     axes = figure.subplots()
@@ -67,7 +69,6 @@ def confusion_matrix(counts: Any, class_names: Sequence[str] | None = None) -> F
     axes.set(xlabel="predicted class", ylabel="true class")
     axes.set_title(f"{accuracy:.1%} of {counts.sum():,} images right")
     if classes <= NAMED_CLASSES:
-        labels = [shortened(str(name), 22) for name in class_names or range(classes)]
         slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         axes.set_xticks(range(classes), labels, fontsize=9, **slanted, **PLAIN)
         axes.set_yticks(range(classes), labels, fontsize=9, **PLAIN)
@@ -98,8 +99,8 @@ def worst_mistakes(net: Network, x: Any, y: Any, *, count: int = 24) -> Figure:
 
     columns = min(len(shown), MISTAKES_IN_A_ROW)
     rows = math.ceil(len(shown) / columns)
-    title = f"The {len(shown)} most confident of {len(wrong):,} mistakes in {len(labels):,} images"
-    figure = new_figure(max(1.25 * columns, 5), 1.55 * rows + 0.4, title)
+    title = f"{len(wrong):,} of {len(labels):,} images wrong, the most confident first"
+    figure = new_figure(max(1.4 * columns, 5), 1.55 * rows + 0.4, title)
     for place, row in enumerate(shown, start=1):
         axes = figure.add_subplot(rows, columns, place)
         draw_image(axes, _image(net, x[row]))
