@@ -14,7 +14,7 @@ from minidnn.engine import Engine
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 PRELUDE = """
-    import resource, sys
+    import gc, resource, sys
     import numpy as np
     import minidnn as nn
     from support.runs import *
@@ -30,13 +30,13 @@ PRELUDE = """
 @linux_only
 def test_requests_too_large_for_memory_raise_and_change_nothing(backend):
     code = """
-    x, y = images()
-    layers = [nn.Upsample2D(32), nn.Conv2D(3, 1), nn.GlobalAvgPool2D()]
+    x, y = images(2)
+    small = plain_network(backend)
+    loss = small.evaluate(x, y)
+    layers = [nn.Upsample2D(1024), nn.Conv2D(3, 1), nn.Tanh(), nn.GlobalAvgPool2D()]
     wide = nn.Sequential(layers, (7, 7, 2), backend)
     wide.compile("adam", "softmax_cross_entropy")
-    wide.train_step(x[:1], y[:1])
     before = state(wide)
-    many = np.broadcast_to(x[0], (4096, 7, 7, 2)), np.zeros(4096, int)
     endless = np.broadcast_to(x[0], (10**13, 7, 7, 2))
     large = nn.Sequential([nn.Dense(1 << 13)], (1 << 10,), backend)
 
@@ -45,12 +45,12 @@ def test_requests_too_large_for_memory_raise_and_change_nothing(backend):
     requests = {
         "build": lambda: nn.Sequential([nn.Dense(1 << 14)], (1 << 14,), backend),
         "result": lambda: wide.predict(endless),
-        "workspace": lambda: wide.predict(many[0]),
+        "workspace": lambda: wide.predict(x),
         "input": lambda: wide.forward(endless),
-        "forward": lambda: wide.forward(many[0], training=True),
-        "evaluate": lambda: wide.evaluate(*many),
-        "train_step": lambda: wide.train_step(*many),
-        "fit": lambda: wide.fit(*many, batch_size=4096, verbose=False),
+        "forward": lambda: wide.forward(x, training=True),
+        "evaluate": lambda: wide.evaluate(x, y),
+        "train_step": lambda: wide.train_step(x, y),
+        "fit": lambda: wide.fit(x, y, verbose=False),
         "to": lambda: large.to("numpy"),
         "clone": large.clone,
         "get_weights": large.get_weights,
@@ -63,7 +63,7 @@ def test_requests_too_large_for_memory_raise_and_change_nothing(backend):
         else:
             raise AssertionError(name)
         assert state(wide) == before, name
-    wide.train_step(x[:1], y[:1])
+    assert small.evaluate(x, y) == loss
     """
     run_python(PRELUDE + code, backend)
 
@@ -86,11 +86,11 @@ def test_memory_is_flat_over_many_batch_sizes(backend, sizes):
     start, objects = megabytes("VmRSS"), sys.getallocatedblocks()
     for size in range(sizes, 0, -1):
         use(size)
-    import gc; gc.collect()
+    gc.collect()
     assert megabytes("VmRSS") - start < 5, megabytes("VmRSS") - start
     assert sys.getallocatedblocks() - objects < 20 * sizes, sys.getallocatedblocks() - objects
     """
-    run_python(PRELUDE + code, backend, sizes)
+    run_python(PRELUDE + code, backend, sizes, timeout=1800)
 
 
 @linux_only

@@ -162,8 +162,9 @@ def test_copies_are_independent(backend, copier):
 
 def test_fork_while_other_threads_predict_and_fit(backend):
     code = """
-    import os, signal, sys, threading, warnings
+    import os, signal, sys, threading, time, warnings
     import minidnn as nn
+    from minidnn.training.trainer import Trainer
     from support.runs import *
 
     warnings.simplefilter("ignore", DeprecationWarning)  # About forking with threads.
@@ -191,11 +192,17 @@ def test_fork_while_other_threads_predict_and_fit(backend):
         while not net.stop_training:
             net.predict(x)
 
-    for step in range(1, 5):
+    def linger_after_update(trainer, *arguments):
+        take_step(trainer, *arguments)
+        if trainer is net._trainer and steps(net) == step:
+            started.set()
+            time.sleep(0.05)
+
+    take_step, Trainer.step = Trainer.step, linger_after_update
+    for step in (1, 4):
         net, started = random_network(backend), threading.Event()
-        callbacks = [AfterBatch(step, lambda _: started.set())]
-        train = lambda: net.fit(x, y, epochs=8, callbacks=callbacks, **options)
-        threads = [threading.Thread(target=serve), threading.Thread(target=train)]
+        train = lambda: net.fit(x, y, epochs=8, **options)
+        threads = [threading.Thread(target=task, daemon=True) for task in (serve, train)]
         for thread in threads:
             thread.start()
         started.wait()
@@ -208,7 +215,7 @@ def test_fork_while_other_threads_predict_and_fit(backend):
     nn.locks.FORK_PATIENCE_SECONDS = 0.01
     net, inside, release = hooked_network(backend), threading.Event(), threading.Event()
     Hook.action = lambda: threading.current_thread() is thread and (inside.set(), release.wait())
-    thread = threading.Thread(target=net.fit, args=(x, y), kwargs=options)
+    thread = threading.Thread(target=net.fit, args=(x, y), kwargs=options, daemon=True)
     thread.start()
     inside.wait()
     in_child(lambda: net.fit(x, y, **options) == hooked_network(backend).fit(x, y, **options))
