@@ -221,9 +221,10 @@ def _floats(place: str, value: Any, count: int) -> list[float]:
 
 def _cursor(value: Any, losses: int) -> Cursor:
     entry = fields.record("cursor", value, (*_COUNTERS, "layout", "sums"))
-    for key in _COUNTERS:
-        fields.integer(f"cursor.{key}", entry[key], 0, limits.MAX_COUNTER)
-    cursor = Cursor(**entry | {"layout": [], "sums": []})
+    counters: Entry = {
+        key: fields.integer(f"cursor.{key}", entry[key], 0, limits.MAX_COUNTER) for key in _COUNTERS
+    }
+    cursor = Cursor(**counters)
     if fields.typed("cursor.layout", entry["layout"], list):
         samples, batch_size, shuffled = fields.listed("cursor.layout", entry["layout"], 3, 3)
         cursor.layout = [
