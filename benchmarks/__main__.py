@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 
 import minidnn as nn
-from benchmarks import machine, results
-from benchmarks.sections import Session, speed
+from benchmarks import chart, machine, results
+from benchmarks.sections import Session, gpu, memory, recipe, speed
 from benchmarks.workers import BenchmarkError, Method, Worker
 from benchmarks.workloads import NETWORKS, POOLINGS
 
@@ -23,6 +23,9 @@ SECTIONS = {
     "pooling": speed.pooling,
     "numpy": speed.numpy,
     "contention": speed.contention,
+    "memory": memory.memory,
+    "recipe": recipe.recipe,
+    "gpu": gpu.gpu,
 }
 ON_REQUEST = ("recipe", "gpu")
 
@@ -83,7 +86,8 @@ def run(options: argparse.Namespace) -> None:
                     tables.append(table)
                     print(table.markdown(), flush=True)
             if options.out and tables:
-                results.store(options.out, section, tables, list(SECTIONS))
+                known = results.store(options.out, section, tables, list(SECTIONS))
+                chart.draw(known, options.out / "speed.png")
     print(f"Measured on {description}")
 
 

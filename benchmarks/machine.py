@@ -15,7 +15,8 @@ from importlib import metadata
 from pathlib import Path
 
 import minidnn as nn
-from benchmarks.workers import THREADS, BenchmarkError
+from benchmarks.jobs import THREADS
+from benchmarks.workers import BenchmarkError
 from minidnn.backends.registry import get_backend
 from minidnn.threads import usable_cores
 

@@ -17,10 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.jobs import Job
+from benchmarks.jobs import THREADS, Job
 from minidnn.buffers import Array
 
-THREADS = 2
 ROOT = Path(__file__).resolve().parent.parent
 # Without these, glibc returns memory after every step, and PyTorch loses up to half its speed.
 KEEP_FREED_MEMORY = {

@@ -9,6 +9,7 @@ import numpy as np
 
 import minidnn as nn
 from minidnn.buffers import Array, Shape
+from minidnn.cli import models
 from minidnn.layers.base import Tensor
 
 CLASSES, BATCH = 10, 64
@@ -176,6 +177,14 @@ def network(name: str, backend: str, input_shape: Shape | None = None) -> nn.Net
     net.set_weights([w + rng.uniform(-0.1, 0.1, w.shape) * (w.ndim == 1) for w in weights])
     net.compile(nn.Adam(), nn.SoftmaxCrossEntropy())
     return net
+
+
+def recipe(
+    name: str, data: nn.data.Dataset, backend: str, epochs: int | None, seed: int = 0
+) -> models.Recipe:
+    """What `minidnn train --model NAME` would train."""
+    sizes = data.x.shape[1:], len(data.class_names), len(data)
+    return models.recipe(name, *sizes, epochs=epochs, backend=backend, seed=seed)
 
 
 def pooling_network(name: str, backend: str) -> nn.Network:

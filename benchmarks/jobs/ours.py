@@ -2,24 +2,57 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 import minidnn as nn
 from benchmarks import workloads
-from benchmarks.jobs import COMPARED_SAMPLES, Job
-from benchmarks.workloads import BATCH, POOLINGS, random_data
-from minidnn.buffers import Array
+from benchmarks.jobs import COMPARED_SAMPLES, THREADS, Job, resident_bytes
+from benchmarks.workloads import BATCH, NETWORKS, POOLINGS, random_data
+from minidnn.buffers import Array, Shape
 
 
-def train(name: str, steps: int, backend: str, threads: int) -> Job:
-    net = workloads.network(name, backend)
-    x, y = random_data(net.input_shape, steps * BATCH)
+class Training(NamedTuple):
+    network: str
+    backend: str
+    steps: int  # In an epoch.
+    epochs: int = 1
+    threads: int = THREADS
+    batch_size: int = BATCH
+    input_shape: Shape | None = None  # In place of the network's own.
 
-    def run() -> None:
-        nn.set_num_threads(threads)
-        net.fit(x, y, batch_size=BATCH, verbose=False)  # Reading its loss waits for a GPU.
+    def data(self) -> tuple[Array, Array]:
+        shape = self.input_shape or NETWORKS[self.network].input_shape
+        return random_data(shape, self.steps * self.batch_size)
 
-    return Job(run, net.predict(x[:COMPARED_SAMPLES]), steps)
+    def fit(self, net: nn.Network, x: Array, y: Array) -> None:
+        """`fit` returns each epoch's loss, so it has waited for a GPU."""
+        nn.set_num_threads(self.threads)
+        net.fit(x, y, epochs=self.epochs, batch_size=self.batch_size, verbose=False)
+
+
+def train(training: Training) -> Job:
+    x, y = training.data()
+    net = workloads.network(training.network, training.backend, training.input_shape)
+    # Inputs of another size are compared with nobody's.
+    answer = None if training.input_shape else net.predict(x[:COMPARED_SAMPLES])
+    return Job(lambda: training.fit(net, x, y), answer, training.steps * training.epochs)
+
+
+def working_memory(training: Training) -> int:
+    """The most that building and training the network adds to a process that holds the data."""
+    x, y = training.data()
+    before = resident_bytes(peak=False)
+    training.fit(workloads.network(training.network, training.backend, training.input_shape), x, y)
+    return resident_bytes(peak=True) - before
+
+
+def peak_memory(source: str, backend: str) -> int:
+    data = nn.data.load(source)
+    net, epochs, batch_size = workloads.recipe("convnet", data, backend, epochs=1)
+    net.fit(data, epochs=epochs, batch_size=batch_size, verbose=False)
+    return resident_bytes(peak=True)
 
 
 def predict(name: str, images: int, backend: str) -> Job:

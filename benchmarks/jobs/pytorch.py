@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
+import minidnn as nn
 from benchmarks import workloads
-from benchmarks.jobs import COMPARED_SAMPLES, Job
+from benchmarks.jobs import COMPARED_SAMPLES, Job, resident_bytes
 from benchmarks.twin import to_numpy, to_torch, twin
 from benchmarks.workloads import BATCH, POOLINGS, random_data
 
 Step = Callable[[torch.Tensor, torch.Tensor], None]
+EVALUATION_BATCH = 128
 
 # As minidnn does. Threads inherit the setting, so it comes before PyTorch starts any.
 torch.set_flush_denormal(True)
@@ -30,12 +35,14 @@ def training_step(
     return step
 
 
-def epoch(step: Step, x: torch.Tensor, y: torch.Tensor, batch_size: int, last: bool) -> None:
+def epoch(
+    step: Step, x: torch.Tensor, y: torch.Tensor, batch_size: int, channels_last: bool
+) -> None:
     """Shuffled, as `fit` is. Rows are gathered as plain memory, which is PyTorch's fastest way."""
-    rows = x.movedim(1, -1) if last else x
+    rows = x.movedim(1, -1) if channels_last else x
     for chosen in torch.randperm(len(x), device=x.device).split(batch_size):
         batch = rows.index_select(0, chosen)
-        step(batch.movedim(-1, 1) if last else batch, y.index_select(0, chosen))
+        step(batch.movedim(-1, 1) if channels_last else batch, y.index_select(0, chosen))
 
 
 def inference(model: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
@@ -70,3 +77,57 @@ def pool(name: str, channels_last: bool) -> Job:
 
     # Each side draws its own fractional windows.
     return Job(run, None if name == "fractional" else to_numpy(run()[:COMPARED_SAMPLES]))
+
+
+def peak_memory(source: str) -> int:
+    data = nn.data.load(source)
+    _follow_recipe("convnet", data, None, epochs=1, seed=0)
+    return resident_bytes(peak=True)
+
+
+def default_recipe(source: str, epochs: int | None, seed: int) -> tuple[float, float]:
+    data = nn.data.load(source)
+    return _follow_recipe("default", data, data.test, epochs, seed)
+
+
+def _follow_recipe(
+    name: str, data: nn.data.Dataset, test: nn.data.Dataset | None, epochs: int | None, seed: int
+) -> tuple[float, float]:
+    """Seconds and test accuracy. As in minidnn, images stay bytes, and each epoch is scored."""
+    net, epochs, batch_size = workloads.recipe(name, data, "numpy", epochs, seed)
+    torch.manual_seed(seed)
+    model = twin(net, channels_last=True)
+    step = _mirrored_step(net, model)
+    x, y = _tensors(data)
+    start, accuracy = time.perf_counter(), float("nan")
+    for _ in range(epochs):
+        epoch(step, x, y, batch_size, channels_last=True)
+        if test is not None:
+            accuracy = _accuracy(model, *_tensors(test))
+    return time.perf_counter() - start, accuracy
+
+
+def _mirrored_step(net: nn.Network, model: torch.nn.Module) -> Step:
+    """With the network's own optimizer settings, schedule and loss."""
+    ours: Any = net.optimizer
+    optimizer = getattr(torch.optim, type(ours).__name__)(
+        model.parameters(), 0.0, ours.betas, ours.eps, ours.weight_decay, fused=True
+    )
+    step = training_step(model, optimizer, net.loss.label_smoothing)
+    rates = map(ours.lr, itertools.count())
+
+    def scheduled(x: torch.Tensor, y: torch.Tensor) -> None:
+        optimizer.param_groups[0]["lr"] = next(rates)
+        step(x, y)
+
+    return scheduled
+
+
+def _tensors(data: nn.data.Dataset) -> tuple[torch.Tensor, torch.Tensor]:
+    images = np.require(data.x[:], requirements="W")
+    return to_torch(images, channels_last=True), torch.from_numpy(data.y)
+
+
+def _accuracy(model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor) -> float:
+    guesses = [inference(model, batch).argmax(1) for batch in x.split(EVALUATION_BATCH)]
+    return float((torch.cat(guesses) == y).double().mean())

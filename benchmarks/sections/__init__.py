@@ -6,7 +6,10 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from benchmarks.workers import Method, Worker
+from benchmarks.jobs.ours import Training
+from benchmarks.workers import Entry, Method, Worker
+
+LAYOUTS = {"channels-last": True, "contiguous": False}
 
 
 class Session(NamedTuple):
@@ -23,3 +26,17 @@ class Session(NamedTuple):
         for name in allowed[:1] if self.quick and not self.only else allowed:
             print(f"  {name}", file=sys.stderr)
             yield name
+
+    @property
+    def data_set(self) -> str:
+        return "fashion-mnist-sample" if self.quick else "fashion-mnist"
+
+    def training(self, training: Training) -> Entry:
+        return Entry(self.ours, "ours.train", (training,))
+
+    def layouts(self, function: str, *arguments: object) -> dict[str, Entry]:
+        """A PyTorch job in each memory layout."""
+        return {
+            layout: Entry(self.peer, function, (*arguments, channels_last))
+            for layout, channels_last in LAYOUTS.items()
+        }

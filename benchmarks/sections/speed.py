@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
 from benchmarks import machine
+from benchmarks.jobs import THREADS
+from benchmarks.jobs.ours import Training
 from benchmarks.results import Table, at_least, at_most, figure
-from benchmarks.sections import Session
-from benchmarks.workers import THREADS, Entry
+from benchmarks.sections import LAYOUTS, Session
+from benchmarks.workers import Entry
 from benchmarks.workloads import BATCH, MAIN, NETWORKS, OTHERS, POOLINGS, flops_per_sample
 
 # For the MAIN networks in order, then for the geometric mean of the OTHERS.
@@ -20,7 +23,8 @@ EACH_OTHER_AIM = 1
 POOLING_AIMS = dict.fromkeys(POOLINGS, 1.5) | {"adaptive": 1.2, "lp2x2": 4, "fractional": 4}
 NUMPY_AIM, CONTENTION_AIM = 5, 1.3
 
-LAYOUTS = {"channels-last": True, "contiguous": False}
+# It ends with this process, even one that is killed.
+BUSY_LOOP = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
 # A timed epoch has about this much arithmetic, within these numbers of steps.
 EPOCH_FLOPS, LEAST_STEPS, MOST_STEPS = 15e9, 2, 32
 
@@ -77,7 +81,7 @@ def pooling(session: Session) -> Iterator[Table]:
             "minidnn": Entry(session.ours, "ours.pool", (name, session.backend)),
             "copy": Entry(session.ours, "ours.copy", (name,)),
         }
-        times = method.race(entries, _layouts(session, "pytorch.pool", name))
+        times = method.race(entries, session.layouts("pytorch.pool", name))
         best = min(LAYOUTS, key=times.__getitem__)
         table.bars[name] = times[best] / times["minidnn"], POOLING_AIMS[name]
         row = [name, "×".join(map(str, POOLINGS[name].shape))]
@@ -107,14 +111,12 @@ def contention(session: Session) -> Iterator[Table]:
         ["network", "1 thread, ms", "2 threads, ms", "2 over 1", "aim"],
     )
     for name in session.chosen(MAIN):
-        steps = _steps(session, name)
+        training = Training(name, session.backend, _steps(session, name))
         entries = {
-            f"{threads} threads": Entry(
-                session.ours, "ours.train", (name, steps, session.backend, threads)
-            )
+            f"{threads} threads": session.training(training._replace(threads=threads))
             for threads in (1, 2)
         }
-        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        with subprocess.Popen([sys.executable, "-c", BUSY_LOOP]) as busy:
             try:
                 one, two = session.method.race(entries, {}).values()
             finally:
@@ -129,18 +131,11 @@ def _steps(session: Session, name: str) -> int:
     return 1 if session.quick else min(max(fitting, LEAST_STEPS), MOST_STEPS)
 
 
-def _layouts(session: Session, function: str, *arguments: object) -> dict[str, Entry]:
-    return {
-        layout: Entry(session.peer, function, (*arguments, channels_last))
-        for layout, channels_last in LAYOUTS.items()
-    }
-
-
 def _race_training(session: Session, name: str, backend: str) -> tuple[float, str, float]:
     """Our time, PyTorch's faster layout, and its time."""
     steps = _steps(session, name)
-    entry = Entry(session.ours, "ours.train", (name, steps, backend, THREADS))
-    times = session.method.race({"minidnn": entry}, _layouts(session, "pytorch.train", name, steps))
+    entry = session.training(Training(name, backend, steps))
+    times = session.method.race({"minidnn": entry}, session.layouts("pytorch.train", name, steps))
     best = min(LAYOUTS, key=times.__getitem__)
     return times["minidnn"], best, times[best]
 

@@ -1,0 +1,62 @@
+"""The speed-ups as one picture: a panel of bars for each table that has them."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.results import Table
+
+FASTER, SLOWER, INK, FAINT = "#2f6fb0", "#d9822b", "#222222", "#777777"
+PANEL_WIDTH, BAR_HEIGHT, PANEL_MARGIN, CAPTION_HEIGHT = 5.5, 0.24, 0.8, 0.7  # Inches.
+CAPTION_LETTERS_PER_INCH = 15
+
+
+def draw(tables: Sequence[Table], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    panels = [table for table in tables if table.bars]
+    if not panels:
+        return
+    columns = min(len(panels), 2)
+    rows = math.ceil(len(panels) / columns)
+    bars = max(len(table.bars) for table in panels)
+    width, height = columns * PANEL_WIDTH, rows * (bars * BAR_HEIGHT + PANEL_MARGIN)
+    figure = Figure((width, height + CAPTION_HEIGHT), layout="constrained")
+    for number, table in enumerate(panels, 1):
+        _panel(figure.add_subplot(rows, columns, number), table, bars)
+
+    paragraphs = [
+        "The peer's time over minidnn's: longer is better. The dashed line marks equal speed, "
+        "and a black tick the aim.",
+        *dict.fromkeys(table.machine for table in panels),
+    ]
+    letters = round(width * CAPTION_LETTERS_PER_INCH)
+    caption = "\n".join(textwrap.fill(paragraph, letters) for paragraph in paragraphs)
+    figure.supxlabel(caption, fontsize=8, color=FAINT)
+    figure.savefig(path, dpi=120)
+
+
+def _panel(axes: Any, table: Table, slots: int) -> None:
+    ratios, aims = zip(*table.bars.values(), strict=True)
+    places = range(len(ratios))
+    axes.barh(places, ratios, 0.7, color=[FASTER if ratio >= 1 else SLOWER for ratio in ratios])
+    axes.axvline(1, color=FAINT, linewidth=0.8, linestyle="--")
+    for place, ratio, aim in zip(places, ratios, aims, strict=True):
+        axes.vlines(aim, place - 0.42, place + 0.42, color=INK, linewidth=1.5)
+        axes.annotate(
+            f"{ratio:.2f}×",
+            (max(ratio, aim), place),
+            xytext=(4, 0),
+            textcoords="offset points",
+            verticalalignment="center",
+            fontsize=9,
+        )
+    axes.set_yticks(places, list(table.bars))
+    axes.set(xlim=(0, 1.15 * max(*ratios, *aims)), ylim=(slots - 0.4, -0.6))
+    axes.set_title(table.title, loc="left", fontsize=11, fontweight="bold")
+    axes.tick_params(left=False, labelsize=9)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,64 @@
+"""`minidnn train` from start to end, beside PyTorch on the same recipe."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from benchmarks.results import Table, at_least
+from benchmarks.sections import Session
+from benchmarks.workers import BenchmarkError, environment
+
+SEEDS = (0, 1, 2)
+ACCURACY_AIM, SPEED_UP_AIM = 93.0, 2
+
+
+def recipe(session: Session) -> Iterator[Table]:
+    table = Table(
+        f"`minidnn train {session.data_set}` against PyTorch",
+        "PyTorch, channels-last with a fused optimizer, follows the same recipe from the same "
+        "initial weights. Times include scoring the test images after each epoch, and leave out "
+        "starting and loading. Accuracy is on the test images after the last epoch.",
+        [
+            *("seed", "minidnn, s", "accuracy, %", "aim"),
+            *("PyTorch, s", "accuracy, %", "speed-up", "aim"),
+        ],
+    )
+    seeds, epochs = (SEEDS[:1], 1) if session.quick else (SEEDS, None)
+    runs = []
+    for seed in seeds:
+        print(f"  seed {seed}", file=sys.stderr)
+        ours = _command(session, epochs, seed)
+        theirs = session.peer.call("jobs.pytorch.default_recipe", session.data_set, epochs, seed)
+        runs.append((*ours, *theirs))
+        table.rows.append(_row(str(seed), *runs[-1], aims=False))
+    medians = map(statistics.median, zip(*runs, strict=True))
+    table.rows.append(_row("median", *medians, aims=True))
+    yield table
+
+
+def _command(session: Session, epochs: int | None, seed: int) -> tuple[float, float]:
+    command = [sys.executable, "-m", "minidnn", "train", session.data_set, "--json"]
+    command += ["--backend", session.backend, "--seed", str(seed)]
+    command += ["--epochs", str(epochs)] if epochs else []
+    with tempfile.TemporaryDirectory() as folder:
+        command += ["--out", f"{folder}/model.mdnn"]
+        ended = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    if ended.returncode:
+        raise BenchmarkError(f"minidnn train failed: {ended.stderr.strip()}")
+    result = json.loads(ended.stdout)
+    return result["seconds"], result["accuracy"]
+
+
+def _row(label: str, *run: float, aims: bool) -> list[str]:
+    seconds, accuracy, peer_seconds, peer_accuracy = run
+    scored = at_least(round(100 * accuracy, 2), ACCURACY_AIM)
+    speed_up = at_least(peer_seconds / seconds, SPEED_UP_AIM)
+    if not aims:
+        scored[1] = speed_up[1] = ""
+    peer = f"{peer_seconds:.1f}", f"{100 * peer_accuracy:.2f}"
+    return [label, f"{seconds:.1f}", *scored, *peer, *speed_up]

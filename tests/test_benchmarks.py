@@ -1,0 +1,112 @@
+"""The benchmark compares like with like, and its command runs. No timing is asserted."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def module(monkeypatch):
+    """Imports from benchmarks/, which is not installed with the package."""
+    monkeypatch.syspath_prepend(ROOT)
+    return lambda name: importlib.import_module(f"benchmarks.{name}")
+
+
+def benchmark(*arguments, **variables):
+    command = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
+    # Sleeping threads keep the run short on a busy machine.
+    variables = {**os.environ, "OMP_WAIT_POLICY": "PASSIVE", **variables}
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_twins_compute_the_same_outputs_and_gradients(module, channels_last):
+    torch = pytest.importorskip("torch")
+    workloads, twins = module("workloads"), module("twin")
+    for name in workloads.NETWORKS:
+        net = workloads.network(name, "numpy")
+        x, _ = workloads.random_data(net.input_shape, 2)
+        model = twins.twin(net, channels_last).eval()
+        theirs = twins.to_torch(x, channels_last).requires_grad_()
+        scores = model(theirs)
+        np.testing.assert_allclose(net.forward(x), scores.detach(), atol=1e-4, err_msg=name)
+
+        scores.backward(torch.ones_like(scores))
+        dx = net.backward(np.ones(scores.shape))
+        error = np.linalg.norm(twins.to_numpy(theirs.grad).reshape(dx.shape) - dx)
+        assert error < 1e-3 * np.linalg.norm(dx), name
+        trained = sum(parameter.numel() for parameter in model.parameters())
+        assert trained == sum(gradient.size for gradient in net.get_gradients()), name
+
+
+@pytest.mark.parametrize("name", ["lenet", "resnet8", "signal"])
+def test_flops_agree_with_pytorchs_counter(module, name):
+    counting = pytest.importorskip("torch.utils.flop_counter")
+    workloads, twins = module("workloads"), module("twin")
+    net = workloads.network(name, "numpy")
+    model = twins.twin(net, channels_last=False).eval()
+    x = twins.to_torch(workloads.random_data(net.input_shape, 1)[0], channels_last=False)
+    with counting.FlopCounterMode(display=False) as counter:
+        scores = model(x)
+        assert counter.get_total_flops() == workloads.flops_per_sample(name, training=False)
+        scores.sum().backward()
+        assert counter.get_total_flops() == workloads.flops_per_sample(name, training=True)
+
+
+def test_sides_that_disagree_are_not_timed(module):
+    workers = module("workers")
+    with workers.Worker() as worker:
+        lenet, convnet = (
+            {name: workers.Entry(worker, "ours.predict", (name, 1, "numpy"))}
+            for name in ("lenet", "convnet")
+        )
+        with pytest.raises(workers.BenchmarkError, match="lenet and convnet disagree"):
+            workers.Method(1, 0, 0).race(lenet, convnet)
+
+
+def test_a_missed_aim_is_marked(module):
+    results = module("results")
+    assert results.at_least(2.2, 2.2) == ["2.20", "≥ 2.2"]
+    assert results.at_least(2.199, 2.2) == ["2.20", "≥ 2.2 (missed)"]
+    assert results.at_most(0.3, 1 / 3) == ["0.30", "≤ 0.333"]
+    assert results.at_most(0.34, 1 / 3) == ["0.34", "≤ 0.333 (missed)"]
+
+
+def test_unknown_names_are_refused():
+    for arguments in (["trian"], ["train", "--only", "lenet,trian"]):
+        result = benchmark(*arguments)
+        assert result.returncode == 2 and "unknown name 'trian'" in result.stderr
+
+
+def test_gpu_mode_without_a_gpu_says_so():
+    pytest.importorskip("torch")
+    result = benchmark("--gpu", "--quick", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 1 and not result.stdout
+    assert "GPU" in result.stderr or "CuPy" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_every_section_runs_and_separate_runs_add_up(tmp_path):
+    for package in ("torch", "onnx", "onnxruntime", "matplotlib"):
+        pytest.importorskip(package)
+    outputs = []
+    for sections in (["recipe"], []):
+        result = benchmark(*sections, "--quick", "--out", tmp_path)
+        assert result.returncode == 0, result.stderr
+        outputs += [line for line in result.stdout.splitlines() if line.startswith("|")]
+
+    stored = json.loads((tmp_path / "results.json").read_text())
+    assert set(stored) == {"train", "predict", "pooling", "numpy", "contention", "memory", "recipe"}
+    report = (tmp_path / "results.md").read_text(encoding="utf-8")
+    assert sorted(outputs) == sorted(line for line in report.splitlines() if line.startswith("|"))
+    assert report.count("Measured on") == 1 and "mean nothing" in report
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
