@@ -1,0 +1,159 @@
+"""Every instruction set that this CPU can run, with and without fusion, against the reference."""
+
+import functools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import fast_paths
+
+import minidnn as nn
+from minidnn.backends.avx import AvxBackend
+from minidnn.backends.avx.native import variants
+from minidnn.backends.conformance import CASES, check
+
+SEEDS, BATCHES = range(3), (1, 3, 18)
+
+
+@pytest.fixture(params=list(variants()))
+def variant(request):
+    return request.param
+
+
+@pytest.fixture(params=[True, False], ids=["fused", "plain"])
+def avx(request, variant):
+    return AvxBackend(variant, fusion=request.param, isolated=True)
+
+
+def results(net, x, dy):
+    inference = net.predict(x)
+    return [inference, net.forward(x, training=True), net.backward(dy), *net.get_gradients()]
+
+
+def error(found, expected, scale=None):
+    return np.linalg.norm(found - expected) / (scale or np.linalg.norm(expected))
+
+
+@functools.cache
+def reference(family, seed):
+    """Redraws inputs whose gradient a tiny change would move: rounding could flip their kinks."""
+    rng, batch = np.random.default_rng(seed), BATCHES[seed % len(BATCHES)]
+
+    def run(x):
+        return results(fast_paths.build(family, seed, "numpy", "float64"), x, dy)
+
+    net = fast_paths.build(family, seed, "numpy")
+    dy = rng.standard_normal((batch, *net.output_shape), np.float32)
+    for _ in range(200):
+        x = rng.standard_normal((batch, *net.input_shape), np.float32)
+        nudge = 4e-6 * rng.standard_normal(x.shape)
+        if error(run(x + nudge)[2], run(x - nudge)[2]) < 1e-4:
+            return x, dy, run(x)
+    raise AssertionError("every input had a near-tie")
+
+
+def assert_matches_reference(avx, family, seed):
+    x, dy, expected = reference(family, seed)
+    found = results(fast_paths.build(family, seed, avx), x, dy)
+    for ours, theirs in zip(found[:3], expected[:3], strict=True):
+        assert error(ours, theirs) < 1e-5
+    # A bias before a batch norm has no gradient of its own to measure an error against.
+    largest = max(map(np.linalg.norm, expected[3:]))
+    for ours, theirs in zip(found[3:], expected[3:], strict=True):
+        assert error(ours, theirs, max(np.linalg.norm(theirs), largest / 100)) < 1e-4
+
+
+def test_conformance(avx):
+    for case in CASES:
+        check(avx, case)
+
+
+@pytest.mark.parametrize("family", fast_paths.FAMILIES)
+def test_fast_paths_match_the_reference(avx, family):
+    for seed in SEEDS:
+        assert_matches_reference(avx, family, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", fast_paths.FAMILIES)
+def test_more_shapes(avx, family):
+    for seed in range(len(SEEDS), 24):
+        assert_matches_reference(avx, family, seed)
+
+
+def test_the_families_reach_every_fast_kernel(variant):
+    avx, reached = AvxBackend(variant), set()
+    for family in fast_paths.FAMILIES:
+        for seed in SEEDS:
+            reached |= fast_paths.kernels_of(fast_paths.build(family, seed, avx), 3)
+    fast = {"conv_pool", "depthwise", "depthwise_grad", "winograd", "winograd_grad"}
+    fast |= {"sparse_grad_weights", "sparse_grad_data", "norm", "norm_grad", "conv", "conv_grad"}
+    assert reached >= fast | ({"quad_grad_weights"} if avx.kernels.lanes >= 8 else set())
+
+
+def test_fusion_can_be_switched_off():
+    net = fast_paths.build(fast_paths.winograd_pooled, 0, AvxBackend(fusion=False))
+    plain = {"pack", "pad", "conv", "conv_grad", "bias_grad", "sum_copies", "map", "strided"}
+    assert fast_paths.kernels_of(net, 3) <= plain | {"pool", "pool_grad"}
+
+
+@pytest.mark.parametrize("family", [fast_paths.first_layer, fast_paths.pooled, fast_paths.signal])
+def test_ties_go_to_the_first_cell(avx, family):
+    """Small whole numbers make every sum exact, and most windows tie."""
+    rng = np.random.default_rng(0)
+    ours, theirs = (fast_paths.build(family, 1, backend) for backend in (avx, "numpy"))
+    weights = [rng.integers(-1, 2, w.shape) for w in ours.get_weights()]
+    ours.set_weights(weights)
+    theirs.set_weights(weights)
+    x = rng.random((3, *ours.input_shape)) < 0.1
+    dy = rng.integers(-3, 4, (3, *ours.output_shape))
+    for found, expected in zip(results(ours, x, dy), results(theirs, x, dy), strict=True):
+        assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("family", fast_paths.FAMILIES)
+def test_a_non_finite_input_reaches_exactly_the_outputs_that_read_it(avx, family, value):
+    ours, theirs = (fast_paths.build(family, 0, backend) for backend in (avx, "numpy"))
+    rng = np.random.default_rng(1)
+    x = rng.standard_normal((8, *ours.input_shape), np.float32)
+    x.reshape(len(x), -1)[np.arange(len(x)), rng.integers(0, x[0].size, len(x))] = value
+    expected = theirs.predict(x)
+    assert_allclose(ours.predict(x), expected, atol=1e-4)
+    assert_allclose(ours.forward(x), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", fast_paths.FAMILIES)
+def test_a_sample_gets_the_same_bits_in_any_batch(variant, family):
+    net = fast_paths.build(family, 2, AvxBackend(variant))
+    x = np.random.default_rng(0).standard_normal((37, *net.input_shape), np.float32)
+    assert_array_equal(
+        np.concatenate([net.predict(x[:1]), net.predict(x[1:6])]), net.predict(x)[:6]
+    )
+
+
+def test_reusing_memory_changes_no_bit(variant):
+    for family in fast_paths.FAMILIES:
+        x, dy, _ = reference(family, 2)
+        shared, apart = (
+            results(fast_paths.build(family, 2, AvxBackend(variant, isolated=isolated)), x, dy)
+            for isolated in (False, True)
+        )
+        assert all(map(np.array_equal, shared, apart))
+
+
+def test_packed_weights_follow_every_change():
+    net = nn.Sequential([nn.Dense(3), nn.BatchNorm()], (4,), "avx")
+    net.compile(nn.SGD(0.1), "mse")
+    x = np.random.default_rng(0).normal(size=(5, 4))
+    changes = [
+        lambda: net.set_weights([w + 1 for w in net.get_weights()]),
+        lambda: net.train_step(x, x[:, :3]),
+        lambda: net.forward(x, training=True),
+    ]
+    for change in changes:
+        net.predict(x)
+        change()
+        kernel, bias, scale, shift, mean, variance = net.get_weights()
+        expected = (x @ kernel + bias - mean) / np.sqrt(variance + 1e-5) * scale + shift
+        assert_allclose(net.predict(x), expected, atol=1e-5)
