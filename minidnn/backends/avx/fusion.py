@@ -141,7 +141,7 @@ class _Chain:
 
     def _pool_is_read_late(self) -> bool:
         """Whether taking one more op could delay the pool's indices past one of their readers."""
-        indices = self.fused.pool and self.fused.pool.indices
+        indices = self.fused.pool.indices if self.fused.pool else None
         later = self.uses.program.index(self.uses.of(self.fused.y)[0]) if indices else 0
         return any(self.uses.program.index(op) < later for op in self.uses.of(indices))
 

@@ -40,6 +40,7 @@ class AvxRunner(Runner):
         sources = {buffer.storage for call in setup for buffer in call.reads}
         self._changes_its_weights = any(item.space is Space.STATE for item in sources & written)
         self.memo: dict[Any, Any] = {}
+        self._version = -1  # Of the state that the setup stages last saw.
         self._link(get_num_threads())
 
     def run(self, feeds: Mapping[str, Any], phase: int = 0) -> dict[str, Any]:
