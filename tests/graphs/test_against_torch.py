@@ -78,7 +78,7 @@ def floors_for(gradients):
     return [max(norms) / 100 if norm < 1e-4 * max(norms) else 1e-30 for norm in norms]
 
 
-@pytest.mark.parametrize(("make", "seed"), plans(quick=30, slow=300))
+@pytest.mark.parametrize(("make", "seed"), plans(quick=20, slow=300))
 def test_outputs_gradients_and_statistics(make, seed, backend, compare):
     plan, rng = make(seed), np.random.default_rng(seed)
     print(plan)

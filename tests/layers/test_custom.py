@@ -84,7 +84,7 @@ def test_a_shared_custom_layer_trains_as_the_built_in_one(pinned, backend, other
 def gated(backend):
     x = nn.Input(X.shape[1:])
     gate = Gate(2.0, name="gate")([nn.Conv2D(3, 1)(x), x])
-    net = nn.Graph(x, nn.GlobalAvgPool2D()(gate), backend)
+    net = nn.Graph(x, nn.GlobalAvgPool2D()(nn.Tanh()(gate)), backend)
     net.compile(nn.Adam(0.05), "softmax_cross_entropy")
     return net
 

@@ -243,13 +243,15 @@ class _Chains:
         return self.add("Rescale", x, scale=scale if self.chance(0.5) else 0.7, offset=0.1)
 
     def classifier(self, x):
-        if self.plan.sequential or self.chance(0.5):
+        flattened = self.plan.sequential or self.chance(0.5)
+        if flattened:
             x = self.add("Flatten", x)
         else:
             x = self.add(self.random.choice(["GlobalAvgPool#", "GlobalMaxPool#"]), x)
         if self.chance(0.6):
             x = self.add("Dense", x, units=self.channels(least=3))
-            x = self.activation(x if self.plan.sequential else self.batch_norm(x))
+            # Pooled noise barely differs between samples, so batch norm would magnify rounding.
+            x = self.activation(self.batch_norm(x) if flattened and not self.plan.sequential else x)
             x = self.dropout(x) if self.chance(0.3) else x
         return self.add("Dense", x, units=self.random.randint(2, 19), use_bias=self.chance(0.9))
 
