@@ -55,6 +55,7 @@ CASES = [
     case(node("ReduceL2", axes=[-1]), opset=9),
     case(node("ReduceMean", noop_with_empty_axes=1)),
     case(node("Mean", "x x x")),
+    case([node("CastLike", "two x", "c"), node("Mul", "x c")], {"two": 2}),
     case(node("Expand", "x to"), {"to": [1, 1, 3, 1]}, (4, 1, 6)),
     case(node("Upsample", "x scales"), {"scales": [1, 1, 1.5, 2]}, opset=9),
     case(node("Resize", "x - scales"), {"scales": [1, 1, 3.0]}, (2, 5)),

@@ -36,6 +36,14 @@ def _cast(node: Node) -> Flow:
     return node.flow()
 
 
+@imports("CastLike")
+def _cast_like(node: Node) -> Operand:
+    node.ignore("saturate", "round_mode")
+    if not isinstance(node.operand(1), Flow) and node.constant(1).dtype != np.float32:
+        raise UnsupportedError(f"the type {node.constant(1).dtype}")
+    return node.flow() if isinstance(node.operand(0), Flow) else node.constant(0).astype(np.float32)
+
+
 @imports("Flatten")
 def _flatten(node: Node) -> Flow:
     x, axis = node.flow(), node.attribute("axis", 1)
