@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from minidnn.backends import Backend
 from minidnn.buffers import Array, Shape
-from minidnn.errors import DataError, OutOfMemoryError, ShapeError
+from minidnn.errors import BackendError, DataError, OutOfMemoryError, ShapeError
 
 SCAN_ELEMENTS = 1 << 16
 REAL_KINDS = "fiub"
+DLPACK_CUDA = (2, 13)  # DLPack's numbers for device memory and managed memory.
 
 
 @contextmanager
@@ -34,6 +35,11 @@ def enough_memory(what: str) -> Iterator[None]:
 def as_array(what: str, value: Any) -> Any:
     """A real-valued array, or an object that indexes like one and may read lazily."""
     if type(value) is not np.ndarray:
+        if _is_on_a_gpu(value):
+            raise BackendError(
+                f"{what} is on a GPU, which only predict, forward, backward and nn.functional "
+                "can read, with backend='cupy'. For anything else, copy it to the host"
+            )
         if hasattr(value, "mask") and isinstance(value.mask, np.ndarray) and value.mask.any():
             raise DataError(f"{what}: the array has masked values; fill them first")
         lazy = isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape")
@@ -43,9 +49,30 @@ def as_array(what: str, value: Any) -> Any:
                 value = np.asarray(value)
             except (ValueError, TypeError, RuntimeError) as error:
                 raise ShapeError(f"{what}: not a rectangular array of numbers: {error}") from None
-    if value.dtype.kind not in REAL_KINDS:
-        raise DataError(f"{what}: expected real numbers, got an array of {value.dtype}")
-    return value
+    return _real(what, value)
+
+
+def as_input(what: str, value: Any, backend: Backend | None) -> Any:
+    """As `as_array`, but an array on the backend's own device stays there."""
+    adopted = None if backend is None else backend.adopt(value)
+    return as_array(what, value) if adopted is None else _real(what, adopted)
+
+
+def on_device_of(array: Any) -> AbstractContextManager[Any]:
+    """A GPU array's own methods work on the current GPU, which may be another."""
+    return array.device if _is_on_a_gpu(array) else nullcontext()
+
+
+def _is_on_a_gpu(value: Any) -> bool:
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in DLPACK_CUDA
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def _real(what: str, array: Any) -> Any:
+    if array.dtype.kind not in REAL_KINDS:
+        raise DataError(f"{what}: expected real numbers, got an array of {array.dtype}")
+    return array
 
 
 def as_list(what: str, value: Any, ranks: Sequence[int]) -> list[Any]:
@@ -59,7 +86,9 @@ def as_list(what: str, value: Any, ranks: Sequence[int]) -> list[Any]:
     return list(value)
 
 
-def as_batches(what: str, value: Any, shapes: Sequence[Shape], backend: Backend) -> list[Any]:
+def as_batches(
+    what: str, value: Any, shapes: Sequence[Shape], backend: Backend | None = None
+) -> list[Any]:
     """Arrays of equal length, holding samples of the given shapes."""
     plain = type(value) is np.ndarray and value.dtype.kind in REAL_KINDS
     if plain and len(shapes) == 1 and value.shape[1:] == shapes[0]:
@@ -67,8 +96,7 @@ def as_batches(what: str, value: Any, shapes: Sequence[Shape], backend: Backend)
     arrays = as_list(what, value, [len(shape) + 1 for shape in shapes])
     for index, shape in enumerate(shapes):
         label = what if len(shapes) == 1 else f"{what}[{index}]"
-        array = backend.adopt(arrays[index])
-        arrays[index] = array = as_array(label, arrays[index] if array is None else array)
+        arrays[index] = array = as_input(label, arrays[index], backend)
         if tuple(array.shape[1:]) != shape:
             raise ShapeError(
                 f"{label}: expected shape (batch, {', '.join(map(str, shape))}), "

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidnn import ops
-from minidnn.arrays import as_batches, enough_memory
+from minidnn.arrays import as_batches, enough_memory, on_device_of
 from minidnn.backends import Backend, Runner
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array
@@ -131,7 +131,7 @@ class Engine:
             count = arrays[0].shape[0]
             if 0 < count <= self.chunk:
                 return self._predict(arrays, 0, count)
-            return self._predict_in_chunks(arrays, count) if count else self._empty()
+            return self._predict_in_chunks(arrays, count) if count else self._no_outputs(arrays)
         except MemoryError:  # As a decorator it would slow the prediction of one small image.
             with enough_memory("predict"):
                 raise
@@ -142,7 +142,7 @@ class Engine:
         count, state = arrays[0].shape[0], self.parameters.state
         self._drop_pending()
         if count == 0:
-            return self._empty()
+            return self._no_outputs(arrays)
         feeds = self.input_feeds(arrays, slice(None))
         if training:
             feeds["random"] = self.cursor.random()
@@ -197,7 +197,16 @@ class Engine:
                 result[start : start + len(values)] = values
         return results
 
-    def _empty(self, count: int = 0) -> list[Array]:
+    def _no_outputs(self, arrays: Sequence[Any]) -> list[Any]:
+        """For a batch of no samples, on the device if an input is."""
+        for array in arrays:
+            if self.parameters.backend.adopt(array) is not None:
+                with on_device_of(array):
+                    nothing = array.astype(self.parameters.dtype)
+                return [nothing.reshape(0, *shape) for shape in self.output_shapes]
+        return self._empty(0)
+
+    def _empty(self, count: int) -> list[Array]:
         try:
             return [
                 np.empty((count, *shape), self.parameters.dtype) for shape in self.output_shapes

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from minidnn import arguments, eager
-from minidnn.arrays import as_array
+from minidnn.arrays import as_input, on_device_of
 from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Shape
-from minidnn.errors import ArgumentError, BackendError, DataError, ShapeError
+from minidnn.errors import ArgumentError, DataError, ShapeError
 from minidnn.layers import pooling
 from minidnn.layers.windows import Size
 from minidnn.topology import DATA_FORMATS
@@ -200,7 +200,8 @@ class _Call:
         if 0 in self.shape[self.has_batch :]:
             raise ShapeError(f"{name}: only the batch may be empty, got shape {self.shape}")
         dtype = _computed_type(x.dtype)
-        self.x = self.inward(x if x.dtype == dtype else x.astype(dtype))
+        with on_device_of(x):
+            self.x = self.inward(x if x.dtype == dtype else x.astype(dtype))
 
     def inward(self, x: Any) -> Any:
         x = x.reshape(*(1,) * (not self.has_batch), *x.shape, *(1,) * (not self.has_channels))
@@ -208,7 +209,8 @@ class _Call:
 
     def outward(self, y: Any) -> Any:
         if self.channels_first:
-            y = y.transpose(0, y.ndim - 1, *range(1, y.ndim - 1)).copy()
+            with on_device_of(y):
+                y = y.transpose(0, y.ndim - 1, *range(1, y.ndim - 1)).copy()
         return y.reshape(y.shape[not self.has_batch : None if self.has_channels else -1])
 
     def spatial_part(self, output_size: Any) -> Shape:
@@ -242,15 +244,8 @@ class _Call:
 
 
 def _accept(what: str, value: Any, backend: Backend) -> Any:
-    on_device = backend.adopt(value)
-    if on_device is not None:
-        return as_array(what, on_device)
-    if hasattr(value, "__cuda_array_interface__"):
-        raise BackendError(
-            f"{what} is on a GPU, which the {backend.name} backend cannot read: "
-            "pass backend='cupy', or copy it to the host"
-        )
-    return np.asarray(as_array(what, value))
+    array = as_input(what, value, backend)
+    return np.asarray(array) if backend.adopt(array) is None else array
 
 
 def _computed_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -307,7 +302,9 @@ def _check_indices(indices: Any, shape: Shape, plane: Shape) -> None:
     if indices.dtype.kind not in "iu":
         raise DataError(f"max_unpool: indices must be integers, got {indices.dtype}")
     cells = math.prod(plane)
-    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+    with on_device_of(indices):
+        extremes = (int(indices.min()), int(indices.max())) if indices.size else ()
+    for index in extremes:
         if not 0 <= index < cells:
             raise ShapeError(
                 f"max_unpool: indices holds the index {index}, out of range for output_size "

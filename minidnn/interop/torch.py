@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,9 @@ class _HostMemory:
     def of(cls, x: torch.Tensor, backend: str) -> _HostMemory:
         return cls(get_backend(backend))
 
+    def in_order(self, x: torch.Tensor) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def array(self, tensor: torch.Tensor) -> Any:
         return tensor.detach().resolve_neg().numpy()
 
@@ -44,8 +48,31 @@ class _HostMemory:
         return torch.from_numpy(array)
 
 
+@dataclass(frozen=True)
+class _CudaMemory(_HostMemory):
+    """The same for CUDA tensors, through DLPack, on the cupy backend of their own GPU."""
+
+    backend: Any
+
+    @classmethod
+    def of(cls, x: torch.Tensor, backend: str) -> _HostMemory:
+        return cls(get_backend(f"cupy:{x.device.index}"))
+
+    def in_order(self, x: torch.Tensor) -> AbstractContextManager[None]:
+        """CuPy takes on PyTorch's stream, so that neither reuses memory that the other reads."""
+        stream = torch.cuda.current_stream(x.device).cuda_stream
+        context: AbstractContextManager[None] = self.backend.device.called_from(stream)
+        return context
+
+    def array(self, tensor: torch.Tensor) -> Any:
+        return self.backend.adopt(tensor.detach().resolve_neg())
+
+    def tensor(self, array: Any) -> torch.Tensor:
+        return torch.utils.dlpack.from_dlpack(array)
+
+
 # By device type. A class here picks the backend for a tensor, and converts in both directions.
-_MEMORIES = {"cpu": _HostMemory}
+_MEMORIES = {"cpu": _HostMemory, "cuda": _CudaMemory}
 
 
 class _PoolFunction(torch.autograd.Function):
@@ -55,10 +82,11 @@ class _PoolFunction(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, pooler: Pooler, memory: _HostMemory, random: Array | None
     ) -> torch.Tensor:
-        arrays = pooler.forward(
-            memory.backend, memory.array(x), indices=ctx.needs_input_grad[0], random=random
-        )
-        saved = {name: memory.tensor(array) for name, array in arrays.items()}
+        with memory.in_order(x):
+            arrays = pooler.forward(
+                memory.backend, memory.array(x), indices=ctx.needs_input_grad[0], random=random
+            )
+            saved = {name: memory.tensor(array) for name, array in arrays.items()}
         # Only LP's gradient reads the output. After the others, a ReLU may work in place.
         y = saved["y"] if issubclass(pooler.kind, _LPPool) else saved.pop("y")
         ctx.save_for_backward(x, *saved.values())
@@ -69,17 +97,19 @@ class _PoolFunction(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         memory = ctx.memory
-        x, *arrays = map(memory.array, ctx.saved_tensors)
-        saved = dict(zip(ctx.names, arrays, strict=True))
-        dx = ctx.pooler.backward(memory.backend, x, saved, memory.array(dy), ctx.random)
-        return memory.tensor(dx), None, None, None
+        with memory.in_order(dy):
+            x, *arrays = map(memory.array, ctx.saved_tensors)
+            saved = dict(zip(ctx.names, arrays, strict=True))
+            dx = ctx.pooler.backward(memory.backend, x, saved, memory.array(dy), ctx.random)
+            return memory.tensor(dx), None, None, None
 
 
 class Pooling(torch.nn.Module):
     """Any pooling layer, `AvgUnpool` or `Upsample2D`, on (batch, *spatial, channels) tensors.
 
-    `backend` computes CPU tensors; by default it is the layer's own, or "auto". In training
-    mode, a random fractional pool draws from PyTorch's generator.
+    `backend` computes CPU tensors; by default it is the layer's own, or "auto". CUDA tensors
+    go to the cupy backend. In training mode, a random fractional pool draws from PyTorch's
+    generator.
     """
 
     def __init__(

@@ -63,7 +63,7 @@ class Samples:
         dtype, data_format = engine.parameters.dtype, engine.topology.data_format
         if isinstance(x, list | tuple) and not x:
             raise DataError("x: there are no samples")
-        self.inputs = as_batches("x", x, engine.input_shapes, engine.parameters.backend)
+        self.inputs = as_batches("x", x, engine.input_shapes)
         self.count: int = self.inputs[0].shape[0]
         if self.count == 0:
             raise DataError("x: there are no samples")

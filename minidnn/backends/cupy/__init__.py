@@ -46,8 +46,7 @@ class CupyBackend(Backend):
             self.device.write(arena[start : start + values.size], values)
 
     def stage(self, samples: Any) -> Any:
-        adopted = self.adopt(samples)
-        return feeds.stage(self.device, samples) if adopted is None else adopted
+        return feeds.stage(self.device, samples)
 
     def adopt(self, array: Any) -> Any | None:
         if (

@@ -84,3 +84,44 @@ def test_a_wrong_shape_or_type_is_refused():
         net.predict(cupy.asarray(X[:, 1:]))
     with pytest.raises(nn.DataError, match="real numbers"):
         net.predict(cupy.asarray(X.astype(np.complex64)))
+
+
+def test_an_empty_batch_is_answered_on_the_device():
+    net = tiny_cnn("cupy")
+    for call in (net.predict, net.forward):
+        assert_array_equal(fetched(call(cupy.asarray(X)[:0])), call(X[:0]), strict=True)
+
+
+def test_calls_that_need_host_arrays_say_so():
+    net, x = tiny_cnn("cupy"), cupy.asarray(X)
+    for call in (
+        lambda: net.fit(x, Y),
+        lambda: net.evaluate(X, cupy.asarray(Y)),
+        lambda: net.set_weights(list(map(cupy.asarray, net.get_weights()))),
+        lambda: tiny_cnn("numpy").predict(x),
+        lambda: tiny_cnn("numpy").predict(Foreign(x, cupy.cuda.Stream.null)),
+    ):
+        with pytest.raises(nn.BackendError, match="copy it to the host"):
+            call()
+
+
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(2, 4, 6, 8), (7, 6), (0, 4, 4, 4)])
+def test_functional_answers_on_the_device(shape, dtype, data_format):
+    def results(x, backend):
+        options = {"data_format": data_format, "backend": backend}
+        y, indices = nn.functional.max_pool(x, 2, return_indices=True, **options)
+        unpooled = nn.functional.max_unpool(y, indices, 2, **options)
+        return y, indices, unpooled, nn.functional.avg_pool(x, 2, **options)
+
+    x = np.random.default_rng(0).integers(100, size=shape).astype(dtype)
+    foreign = Foreign(cupy.asarray(x), cupy.cuda.Stream.null)
+    for found, expected in zip(results(foreign, "cupy"), results(x, "numpy"), strict=True):
+        assert_array_equal(fetched(found), expected, strict=True)
+
+
+def test_an_index_out_of_range_on_the_device_is_refused():
+    x, indices = cupy.asarray(np.ones((1, 1))), cupy.asarray(np.array([[4]]))
+    with pytest.raises(nn.ShapeError, match="index 4"):
+        nn.functional.max_unpool(x, indices, 2, backend="cupy")

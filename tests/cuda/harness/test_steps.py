@@ -60,6 +60,16 @@ def test_the_second_gpu_is_used_when_named():
         first.predict(there)
 
 
+def test_functional_on_the_second_gpu_while_the_first_is_current():
+    x, options = np.arange(32).reshape(1, 2, 4, 4), {"data_format": "channels_first"}
+    with cupy.cuda.Device(1):
+        there = cupy.asarray(x)
+    pooled = nn.functional.max_pool(there, 2, return_indices=True, backend="cupy:1", **options)
+    result = nn.functional.max_unpool(*pooled, 2, backend="cupy:1", **options)
+    with cupy.cuda.Device(1):
+        assert_array_equal(result.get(), np.where((x % 2 == 1) & (x // 4 % 2 == 1), x, 0))
+
+
 @pytest.fixture
 def leave_free(monkeypatch):
     def limit(nbytes):
