@@ -1,9 +1,11 @@
 """Describes the C extension to cffi. setup.py runs this file; minidnn never imports it.
 
 MINIDNN_BUILD=strict, for CI, makes warnings errors, and adds the "wide" variant for tests.
+MINIDNN_FLAGS go last to the compiler and the linker, so unlike CFLAGS they override ours.
 """
 
 import os
+import shlex
 from pathlib import Path
 
 from cffi import FFI
@@ -14,6 +16,7 @@ STRICT = os.environ.get("MINIDNN_BUILD") == "strict"
 FLAGS = ["-std=gnu11", "-O2", "-ftree-vectorize", "-g0", "-ffp-contract=fast", "-fno-math-errno"]
 FLAGS += ["-fno-strict-aliasing", "-fno-wrapv", "-pthread"]
 FLAGS += ["-Wall", "-Wextra", "-Werror", "-DMINIDNN_WIDE"] if STRICT else []
+EXTRA_FLAGS = shlex.split(os.environ.get("MINIDNN_FLAGS", ""))
 
 ffi = FFI()
 ffi.cdef("".join((SOURCES / name).read_text() for name in ("runtime.h", "arguments.h")))
@@ -24,8 +27,8 @@ ffi.set_source(
     depends=sorted(map(str, SOURCES.glob("*.h"))),
     include_dirs=[str(SOURCES)],
     libraries=["m"],
-    extra_compile_args=FLAGS,
-    extra_link_args=["-pthread"],
+    extra_compile_args=[*FLAGS, *EXTRA_FLAGS],
+    extra_link_args=["-pthread", *EXTRA_FLAGS],
     # Without a compiler the install goes on, and the numpy backend is used.
     optional=not STRICT,
 )

@@ -1,0 +1,86 @@
+# What the parts share. Each starts in the checkout, with SCRATCH as a folder that lasts one run.
+# shellcheck shell=bash disable=SC2034,SC2016
+
+checkout=$PWD
+tools=$checkout/.venv/bin
+extension=minidnn/backends/avx/_native.abi3.so
+main_command='python3 -m venv .venv && .venv/bin/pip install -e . && .venv/bin/minidnn train'
+test_command='python3 -m venv .venv && .venv/bin/pip install -e ".[test]" && .venv/bin/pytest'
+side_by_side=(--numprocesses=logical --maxprocesses=4 --dist=worksteal)
+kernel_tests=(tests/avx/test_kernels.py tests/pooling/test_recorded_cases.py)
+
+export PIP_QUIET=2 MINIDNN_FORBID_SKIPS=1
+# Test processes already fill the cores. OMP_NUM_THREADS would turn off our own threads too.
+export MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+
+# Installs those of the Debian packages that are missing.
+need_packages() {
+    local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    for package; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || apt=(sudo "${apt[@]}")
+    "${apt[@]}" update
+    "${apt[@]}" install --no-install-recommends "${missing[@]}"
+}
+
+# Builds the checkout's own extension, unless this run has done so.
+need_extension() {
+    [[ $extension -nt $SCRATCH/start ]] || MINIDNN_BUILD=strict "$tools/pip" install -e .
+}
+
+# Ends a part that has nothing to do on another architecture.
+need_x86() {
+    [[ $(uname -m) != x86_64 ]] || return 0
+    echo "Left out on $(uname -m): $1"
+    exit 0
+}
+
+enter_empty_folder() {
+    cd "$(mktemp -d -p "$SCRATCH")" || exit
+}
+
+# The copy has what a commit of the working tree would have, and no build products.
+enter_copy() {
+    enter_empty_folder
+    git -C "$checkout" ls-files -z --cached --others --exclude-standard |
+        tar -C "$checkout" --null --files-from=- --ignore-failed-read -c | tar -x
+}
+
+# Builds the extension of the copy, with further flags, and makes Python import that copy.
+build_copy() {
+    MINIDNN_BUILD=strict MINIDNN_FLAGS="$*" "$tools/python" setup.py --quiet build_ext --inplace
+    export PYTHONPATH=$PWD
+}
+
+# Gives its arguments to the pip of a new environment, in an empty folder.
+install_elsewhere() {
+    enter_empty_folder
+    python3 -m venv .venv
+    .venv/bin/pip install "$@"
+}
+
+# The environment's `minidnn train` must learn the sample, and on the avx backend.
+check_main_job() {
+    .venv/bin/minidnn train --json >result.json
+    test -s model.mdnn
+    .venv/bin/python - <<'END'
+import json
+
+with open("result.json") as file:
+    result = json.load(file)
+print("{accuracy:.1%} in {seconds:.1f} s on {backend}".format_map(result))
+assert result["backend"] == "avx" and result["accuracy"] >= 0.8
+END
+}
+
+# Fails unless the Python command that follows would choose the named instruction set.
+check_variant() {
+    "${@:2}" -c 'import sys
+from minidnn.backends.avx.native import Kernels
+chosen = Kernels(None).name
+print("Chosen instruction set:", chosen)
+assert chosen == sys.argv[1]' "$1"
+}

@@ -1,0 +1,6 @@
+# Runs before any other part: .venv gets the extras and the tools.
+need_packages g++ git
+python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv python3-dev
+python3 -m venv .venv
+# Compiling the extension is left to the parts that need it.
+CC=false "$tools/pip" install -r .ci/requirements.txt -e ".[test,images,plot,onnx,mpi,torch,cuda13]"

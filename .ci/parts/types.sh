@@ -1,0 +1,2 @@
+# mypy, strict, on the source alone.
+"$tools/mypy"

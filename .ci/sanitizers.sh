@@ -1,0 +1,27 @@
+# Building and running the extension under a sanitizer.
+# shellcheck shell=bash disable=SC2154
+
+# Instrumented kernels compile slowly. Drops a variant of the copy; avx2 answers to its name.
+leave_out() {
+    rm "minidnn/backends/avx/c/variant_$1.c"
+    left_out+=("-D$1_variant=avx2_variant")
+}
+
+build_sanitized() {
+    grep -qw avx512dq /proc/cpuinfo || leave_out avx512
+    CC=gcc build_copy -O1 -g1 "${left_out[@]}" "$@"
+}
+
+# Takes the sanitizer's library, and then pytest's arguments.
+sanitized_pytest() {
+    # The C++ runtime must be there from the start too, or the first exception ends the process.
+    local preload launch=()
+    preload="$(gcc -print-file-name="$1") $(gcc -print-file-name=libstdc++.so)"
+    # Older sanitizers cannot start under a new kernel's wider address randomisation.
+    if setarch -R true 2>/dev/null; then launch=(setarch -R); fi
+    launch+=(env LD_PRELOAD="$preload" "$tools/python")
+    "${launch[@]}" -c "import os, minidnn.backends.avx._native as native
+assert os.path.samefile(native.__file__, '$extension'), 'not the sanitized build'"
+    # Capturing file descriptors would swallow a sanitizer's last words.
+    "${launch[@]}" -m pytest -q --capture=sys --backends avx "${@:2}"
+}
