@@ -11,12 +11,13 @@ from typing import Any
 from benchmarks.results import Table
 
 FASTER, SLOWER, INK, FAINT = "#2f6fb0", "#d9822b", "#222222", "#777777"
-PANEL_WIDTH, BAR_HEIGHT, PANEL_MARGIN, CAPTION_HEIGHT = 5.5, 0.24, 0.8, 0.7  # Inches.
-CAPTION_LETTERS_PER_INCH = 15
+PANEL_WIDTH, BAR_HEIGHT, PANEL_MARGIN, CAPTION_HEIGHT = 6.0, 0.24, 0.8, 0.7  # Inches.
+CAPTION_LETTERS_PER_INCH = 16
 
 
 def draw(tables: Sequence[Table], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     panels = [table for table in tables if table.bars]
     if not panels:
@@ -25,9 +26,10 @@ def draw(tables: Sequence[Table], path: Path) -> None:
     rows = math.ceil(len(panels) / columns)
     bars = max(len(table.bars) for table in panels)
     width, height = columns * PANEL_WIDTH, rows * (bars * BAR_HEIGHT + PANEL_MARGIN)
-    figure = Figure((width, height + CAPTION_HEIGHT), layout="constrained")
+    layout = ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.08)
+    figure = Figure((width, height + CAPTION_HEIGHT), layout=layout)
     for number, table in enumerate(panels, 1):
-        _panel(figure.add_subplot(rows, columns, number), table, bars)
+        _panel(figure.add_subplot(rows, columns, number), table)
 
     paragraphs = [
         "The peer's time over minidnn's: longer is better. The dashed line marks equal speed, "
@@ -40,23 +42,16 @@ def draw(tables: Sequence[Table], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _panel(axes: Any, table: Table, slots: int) -> None:
+def _panel(axes: Any, table: Table) -> None:
     ratios, aims = zip(*table.bars.values(), strict=True)
     places = range(len(ratios))
     axes.barh(places, ratios, 0.7, color=[FASTER if ratio >= 1 else SLOWER for ratio in ratios])
     axes.axvline(1, color=FAINT, linewidth=0.8, linestyle="--")
     for place, ratio, aim in zip(places, ratios, aims, strict=True):
         axes.vlines(aim, place - 0.42, place + 0.42, color=INK, linewidth=1.5)
-        axes.annotate(
-            f"{ratio:.2f}×",
-            (max(ratio, aim), place),
-            xytext=(4, 0),
-            textcoords="offset points",
-            verticalalignment="center",
-            fontsize=9,
-        )
+        axes.text(1, place, f"{ratio:.2f}×", transform=axes.get_yaxis_transform(), va="center")
     axes.set_yticks(places, list(table.bars))
-    axes.set(xlim=(0, 1.15 * max(*ratios, *aims)), ylim=(slots - 0.4, -0.6))
-    axes.set_title(table.title, loc="left", fontsize=11, fontweight="bold")
+    axes.set(xlim=(0, 1.03 * max(*ratios, *aims)), ylim=(len(ratios) - 0.4, -0.6))
+    axes.set_title(table.title, loc="left", fontsize=10, fontweight="bold")
     axes.tick_params(left=False, labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)

@@ -31,7 +31,7 @@ def _normed(
 
 def _residual(filters: int, stride: int) -> Step:
     def block(x: Tensor) -> Tensor:
-        path = [*_normed(filters, 3, stride, 1), nn.ReLU(), *_normed(filters, 3, 1, 1)]
+        path: list[Step] = [*_normed(filters, 3, stride, 1), nn.ReLU(), *_normed(filters, 3, 1, 1)]
         y = _chain(x, path)
         skip = x if stride == 1 else nn.Conv2D(filters, 1, stride)(x)
         return nn.ReLU()(nn.Add()([skip, y]))
@@ -73,7 +73,7 @@ def _resnet8() -> list[Step]:
 
 
 def _dscnn() -> list[Step]:
-    steps = [*_normed(64, (10, 4), 2, (5, 1)), nn.ReLU()]
+    steps: list[Step] = [*_normed(64, (10, 4), 2, (5, 1)), nn.ReLU()]
     for _ in range(4):
         steps += _separable(64, 64, 1, nn.ReLU)
     return [*steps, nn.GlobalAvgPool2D()]
@@ -105,7 +105,7 @@ def _vgg() -> list[Step]:
 
 
 def _mobilenet() -> list[Step]:
-    steps = [*_normed(16, 3, 2, 1), nn.ReLU6()]
+    steps: list[Step] = [*_normed(16, 3, 2, 1), nn.ReLU6()]
     for channels, filters, stride in ((16, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2)):
         steps += _separable(channels, filters, stride, nn.ReLU6)
     return [*steps, nn.GlobalAvgPool2D()]

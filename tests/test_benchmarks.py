@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import minidnn as nn
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -45,6 +47,29 @@ def test_twins_compute_the_same_outputs_and_gradients(module, channels_last):
         assert error < 1e-3 * np.linalg.norm(dx), name
         trained = sum(parameter.numel() for parameter in model.parameters())
         assert trained == sum(gradient.size for gradient in net.get_gradients()), name
+
+
+def test_the_default_recipe_is_mirrored(module):
+    torch = pytest.importorskip("torch")
+    workloads, twins, peer = module("workloads"), module("twin"), module("jobs.pytorch")
+    torch.set_flush_denormal(False)  # Importing the peer set it, and other tests need denormals.
+    data = nn.data.load("fashion-mnist-sample")
+    net = workloads.recipe("default", data, "numpy", epochs=1).network
+    images, labels = np.array(data.x[:4]), np.array(data.y[:4])
+    x, y = twins.to_torch(images, True), torch.from_numpy(labels)
+    scores = peer.inference(twins.twin(net, True), x)
+    np.testing.assert_allclose(net.predict(images), scores, atol=1e-4)
+
+    # Each side draws its own dropout masks, so the steps are compared on a network without any.
+    layers = [nn.Rescale(1 / 255), nn.Flatten(), nn.Dense(10)]
+    plain = nn.Sequential(layers, images.shape[1:], "numpy")
+    plain.compile(net.optimizer, net.loss)
+    model = twins.twin(plain, True)
+    step = peer.mirrored_step(plain, model)
+    for _ in range(20):
+        step(x, y)
+        plain.train_step(images, labels)
+    np.testing.assert_allclose(plain.predict(images), peer.inference(model, x), atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["lenet", "resnet8", "signal"])

@@ -7,7 +7,7 @@ import io
 import warnings
 from typing import Any
 
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 import torch
 
 from benchmarks import workloads

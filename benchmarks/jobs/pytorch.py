@@ -40,7 +40,7 @@ def epoch(
 ) -> None:
     """Shuffled, as `fit` is. Rows are gathered as plain memory, which is PyTorch's fastest way."""
     rows = x.movedim(1, -1) if channels_last else x
-    for chosen in torch.randperm(len(x), device=x.device).split(batch_size):
+    for chosen in torch.split(torch.randperm(len(x), device=x.device), batch_size):
         batch = rows.index_select(0, chosen)
         step(batch.movedim(-1, 1) if channels_last else batch, y.index_select(0, chosen))
 
@@ -97,7 +97,7 @@ def _follow_recipe(
     net, epochs, batch_size = workloads.recipe(name, data, "numpy", epochs, seed)
     torch.manual_seed(seed)
     model = twin(net, channels_last=True)
-    step = _mirrored_step(net, model)
+    step = mirrored_step(net, model)
     x, y = _tensors(data)
     start, accuracy = time.perf_counter(), float("nan")
     for _ in range(epochs):
@@ -107,7 +107,7 @@ def _follow_recipe(
     return time.perf_counter() - start, accuracy
 
 
-def _mirrored_step(net: nn.Network, model: torch.nn.Module) -> Step:
+def mirrored_step(net: nn.Network, model: torch.nn.Module) -> Step:
     """With the network's own optimizer settings, schedule and loss."""
     ours: Any = net.optimizer
     optimizer = getattr(torch.optim, type(ours).__name__)(
@@ -129,5 +129,5 @@ def _tensors(data: nn.data.Dataset) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _accuracy(model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor) -> float:
-    guesses = [inference(model, batch).argmax(1) for batch in x.split(EVALUATION_BATCH)]
+    guesses = [inference(model, batch).argmax(1) for batch in torch.split(x, EVALUATION_BATCH)]
     return float((torch.cat(guesses) == y).double().mean())

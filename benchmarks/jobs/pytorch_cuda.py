@@ -16,7 +16,8 @@ STEPS_BEFORE_CAPTURE = 3
 def describe() -> str | None:
     if not torch.cuda.is_available():
         return None
-    return f"CUDA {torch.version.cuda} and cuDNN {torch.backends.cudnn.version()}"
+    cudnn = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    return f"CUDA {torch.version.cuda} and cuDNN {cudnn}"
 
 
 def train(name: str, steps: int, epochs: int, captured: bool, channels_last: bool) -> Job:
@@ -47,7 +48,7 @@ def train(name: str, steps: int, epochs: int, captured: bool, channels_last: boo
 def _as_graph(step: Step, fixed_x: torch.Tensor, fixed_y: torch.Tensor) -> Step:
     """The whole step as one CUDA graph, which reads its batch from the fixed tensors."""
     # cuDNN's tuning and the optimizer's first allocations cannot be captured.
-    side = torch.cuda.Stream()
+    side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         for _ in range(STEPS_BEFORE_CAPTURE):
