@@ -6,6 +6,7 @@ import math
 
 from minidnn import ops
 from minidnn.backends.avx.calls import Emitter
+from minidnn.backends.avx.normalization import sum_channels
 from minidnn.buffers import Buffer, Shape, row_major_strides
 
 Operand = tuple[Buffer, Shape]  # With its strides within a sample.
@@ -19,7 +20,7 @@ def _strided(emitter: Emitter, function: str, block: Shape, **operands: Operand)
             axes[-1] = [axes[-1][0] * length, *strides]
         elif length > 1:
             axes.append([length, *strides])
-    lengths, *all_strides = zip(*(axes or [[1] * (1 + len(operands))]), strict=True)
+    lengths, *all_strides = zip(*[[1] * (1 + len(operands))] * (2 - len(axes)), *axes, strict=True)
 
     fields: dict[str, object] = {"function": f"STRIDED_{function.upper()}"}
     fields.update(rank=1 + len(lengths), shape=[0, *lengths])
@@ -48,6 +49,9 @@ def binary(emitter: Emitter, op: ops.Binary) -> None:
 
 
 def reduce(emitter: Emitter, op: ops.Reduce) -> None:
+    if op.x.batched and not op.y.batched and op.y.size == op.y.shape[-1] == op.x.shape[-1]:
+        sum_channels(emitter, op.x, op.y)
+        return
     partial = emitter.partial(op.y, whole=op.y.batched or not op.x.batched)
     x, y = _broadcast(op.x, op.x.batched), (partial, _broadcast(op.y, op.x.batched)[1])
     _strided(emitter, "sum", op.x.shape[op.x.batched :], a=x, y=y)

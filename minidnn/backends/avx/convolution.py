@@ -57,6 +57,10 @@ class Filters(NamedTuple):
         sizes = {"columns": self.columns, "groups": self.groups, "group_inputs": self.depth}
         return {**sizes, "steps": table(steps), "depth": steps.size}
 
+    def can_slide(self, x: Buffer, y: Buffer, window: ops.Window) -> bool:
+        same = x.shape == y.shape and x.shape[1] == 1 and window == ops.Window(before=(0, 1, 1))
+        return self.depthwise and self.kernel == (1, 3, 3) and same
+
     def suit_winograd(self, y: Buffer, window: ops.Window, lanes: int) -> bool:
         plain = self.groups == 1 and not self.depthwise and window[:2] == ops.Window()[:2]
         return plain and winograd.pays(self.kernel, y.shape[1:4], self.depth, self.columns, lanes)
@@ -71,7 +75,7 @@ def pools_in_registers(conv: ops.Conv, pool: ops.Pool, lanes: int) -> bool:
 
 
 def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
-    """A convolution or its data gradient. `fast` allows Winograd's algorithm."""
+    """A convolution or its data gradient. `fast` allows the specialised kernels."""
     op, scale, bias = fused.first, None, None
     assert not isinstance(op, ops.Norm)
     filters = Filters.of(op.weights, op.groups, transposed=isinstance(op, ops.ConvGradData))
@@ -90,6 +94,9 @@ def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
 
     if fast and filters.suit_winograd(y, op.window, emitter.lanes):
         winograd.convolve(emitter, x, y.shape[1:], phases[0], {**shared, "packed": packed[0]})
+        return
+    if fast and filters.can_slide(x, y, op.window):
+        _slide(emitter, "depthwise3x3", x, {**shared, "packed": packed[0]}, parts=x.shape[2] // 4)
         return
     frame = Frame.around(x.shape[1:], phases, filters.slack(emitter.lanes))
     for reaches, weights in zip(phases, packed, strict=True):
@@ -115,6 +122,8 @@ def weight_gradient(emitter: Emitter, op: ops.ConvGradWeights, fast: bool) -> No
     partial = emitter.partial(op.dweights, whole)
     if fast and filters.suit_winograd(op.dy, op.window, lanes):
         winograd.weight_gradient(emitter, op, reaches, partial, whole)
+    elif fast and filters.can_slide(op.x, op.dy, op.window):
+        _slide(emitter, "depthwise3x3_grad", op.x, {"dy": op.dy, "y": partial}, whole=whole)
     else:
         frame = Frame.around(op.x.shape[1:], [reaches], filters.slack(lanes))
         outs = geometry.positions(reaches, op.dy.shape[1:])
@@ -142,6 +151,13 @@ def sums_whole_batch(emitter: Emitter, dweights: Buffer, rows: int) -> bool:
     """Whether to share a weight gradient out by weights, rather than by groups of samples."""
     few_rows = rows * group_size(emitter.batch) < ROWS_PER_COPY
     return few_rows or dweights.size * emitter.groups > COPIES_ELEMENTS
+
+
+def _slide(emitter: Emitter, kernel: str, x: Buffer, fields: dict[str, Any], **how: Any) -> None:
+    height, width, channels = x.shape[2:]
+    zeros = Buffer.constant(np.zeros(width * channels, np.float32))
+    fields.update(x=x, zeros=zeros, height=height, width=width, channels=channels)
+    emitter.call(kernel, "Depthwise", "y", fields, cycles=7 * emitter.vectors(x), **how)
 
 
 def _pack(

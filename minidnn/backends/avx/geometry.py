@@ -16,12 +16,14 @@ import numpy as np
 
 from minidnn.backends.avx.calls import Emitter, divide_up, round_up, table
 from minidnn.buffers import Array, Buffer, Shape, row_major_strides
+from minidnn.errors import BackendError
 from minidnn.ops import Window
 from minidnn.tables import Connections
 
 # Tables list several samples when one has few rows, so that tiles can span samples.
 TABLE_ROWS = 384
 TABLE_ELEMENTS = 1 << 24
+MAX_FRAME = 1 << 30  # Offsets are 32-bit.
 
 
 class Reach(NamedTuple):
@@ -94,6 +96,11 @@ class Frame(NamedTuple):
             shape.append(max([length, *stops]) - first)
         size = math.prod(shape) * inner[-1] + slack
         size = size if size == math.prod(inner) else round_up(size, 16)
+        if size > MAX_FRAME:
+            raise BackendError(
+                f"the avx backend would pad a sample of shape {inner} to {tuple(shape)}, past its "
+                f"limit of {MAX_FRAME:,} elements: reduce the convolution's dilation or padding"
+            )
         return Frame(inner, (*shape, inner[-1]), tuple(before), size)
 
     @property

@@ -50,15 +50,16 @@ def norm(emitter: Emitter, op: ops.Norm, y: Buffer, epilogue: Epilogue) -> None:
 
 
 def norm_grad_data(emitter: Emitter, op: ops.NormGradData) -> None:
-    offset = slope = Buffer.constant(np.zeros(op.mean.size, np.float32))
-    sums: dict[str, Any] = {}
-    if op.dscale:
-        offset, slope = temporary(op.mean.size), temporary(op.mean.size)
-        sums = {"dscale": op.dscale, "dshift": op.dshift, "offset": offset, "slope": slope}
-        sums["inverse_count"] = op.mean.size / op.x.size
-    gain = _factors(emitter, op.variance, op.eps, scale=op.scale, **sums)
-    fields = {**_sizes(emitter, op.x), "x": op.x, "dy": op.dy, "y": op.dx}
-    fields.update(mean=op.mean, slope=slope, offset=offset, gain=gain)
+    if op.dscale is None:  # With fixed statistics, the gradient is dy normalised about zero.
+        zeros = Buffer.constant(np.zeros(op.mean.size, np.float32))
+        scaling = ops.Norm(op.dy, zeros, op.variance, op.scale, zeros, op.dx, op.eps)
+        norm(emitter, scaling, op.dx, Epilogue())
+        return
+    factors = {"offset": temporary(op.mean.size), "slope": temporary(op.mean.size)}
+    sums = {"dscale": op.dscale, "dshift": op.dshift, "inverse_count": op.mean.size / op.x.size}
+    gain = _factors(emitter, op.variance, op.eps, scale=op.scale, **sums, **factors)
+    fields = {**_sizes(emitter, op.x), **factors, "x": op.x, "dy": op.dy, "y": op.dx}
+    fields.update(mean=op.mean, gain=gain)
     cycles = 4 * emitter.vectors(op.x)
     emitter.call("norm_grad", "Norm", "y", fields, cycles=cycles, parts=fields["positions"])
 

@@ -18,6 +18,8 @@ from minidnn.buffers import Buffer, Space, Storage
 
 # Work is shared out in pieces of at least this many cycles.
 PART_CYCLES = 25_000
+# What it costs, per byte, when a sample's values cross from one core's cache to another's.
+CROSSING_CYCLES = 0.6
 # The activations that a task keeps in flight should fit in the second-level cache.
 PASS_BYTES = 256 << 10
 
@@ -93,7 +95,9 @@ class Schedule:
             return max(int(min(self._cycles(call) // PART_CYCLES, call.parts, GROUPS)), 1)
         # Cutting samples apart ends a chain, which only a very small batch makes up for.
         least = PART_CYCLES * (1 if self.batch == 1 else 40)
-        parts = int(min(call.cycles // least, call.parts, GROUPS // self.batch))
+        moved = sum(buffer.storage.nbytes for buffer in call.reads + call.writes if buffer.batched)
+        spare = call.cycles - CROSSING_CYCLES * moved / self.batch
+        parts = int(min(spare // least, call.parts, GROUPS // self.batch))
         return max(parts - parts % 2, 1)
 
     def _arrange(self, steps: Sequence[Step]) -> list[Stage]:

@@ -1,7 +1,7 @@
 // The arguments of each kernel. cffi parses this file, so it has no preprocessor lines. Sizes,
 // strides and offsets count elements. Python checks or derives every one of them.
 
-// ---- conv.h, depthwise.h ----
+// ---- conv.h, conv_grad.h ----
 
 // Output pixels ("rows" of the implicit matrix product), listed for `samples` samples at once.
 typedef struct {
@@ -45,6 +45,17 @@ typedef struct {
     Rows rows;
     int depth, columns, groups, group_inputs;
 } ConvGradArguments;
+
+// ---- depthwise.h ----
+
+// With `dy`, y is the weight gradient.
+typedef struct {
+    const float *x, *packed, *bias, *dy;
+    const float *zeros; // One row of x.
+    float *y;
+    Epilogue epilogue;
+    int height, width, channels;
+} DepthwiseArguments;
 
 // ---- winograd.h ----
 
@@ -194,7 +205,7 @@ typedef struct {
 
 typedef enum { STRIDED_COPY, STRIDED_ADD, STRIDED_MULTIPLY, STRIDED_SUM } StridedFunction;
 
-// Axis 0 is the sample, and its length comes from the job.
+// Axis 0 is the sample, and its length comes from the job. The rank is at least 3.
 typedef struct {
     const float *a, *b;
     float *y;

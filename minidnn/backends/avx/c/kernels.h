@@ -17,6 +17,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "arrays.h"
 #include "conv.h"
 #include "conv_grad.h"
+#include "depthwise.h"
 #include "losses.h"
 #include "maps.h"
 #include "norm.h"
@@ -32,8 +33,8 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #endif
 
 static const NamedKernel kernels[] = {
-    ARRAY_KERNELS,  CONV_KERNELS,     CONV_GRAD_KERNELS, LOSS_KERNELS,   MAP_KERNELS,
-    NORM_KERNELS,   POOLING_KERNELS,  QUAD_KERNELS,      RANDOM_KERNELS, SPARSE_KERNELS,
-    UPDATE_KERNELS, WINOGRAD_KERNELS, {NULL, NULL},
+    ARRAY_KERNELS,  CONV_KERNELS,   CONV_GRAD_KERNELS, DEPTHWISE_KERNELS, LOSS_KERNELS,
+    MAP_KERNELS,    NORM_KERNELS,   POOLING_KERNELS,   QUAD_KERNELS,      RANDOM_KERNELS,
+    SPARSE_KERNELS, UPDATE_KERNELS, WINOGRAD_KERNELS,  {NULL, NULL},
 };
 const Variant VARIANT = {VARIANT_NAME, LANES, kernels};

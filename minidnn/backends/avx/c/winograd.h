@@ -90,6 +90,30 @@ static void convolve_tile_directly(const WinogradArguments *a, const float *x, p
         }
 }
 
+INLINE bool is_blank(const WinogradArguments *a, const float *x, ptrdiff_t i, ptrdiff_t j) {
+    const float *pixel = x + (i * a->in_width + j) * a->inputs;
+    for (int at = 0; at < a->inputs; at += LANES)
+        if (any(load_part(pixel + at, a->inputs - at) != 0))
+            return false;
+    return true;
+}
+
+// Bit i * SPAN + j is set if output (i, j) reads only zeros, as on a black background. The
+// transforms would leave rounding noise there, which a ReLU would take for a signal.
+static uint64_t blank_outputs(const WinogradArguments *a, const float *x) {
+    // Every window holds one of the four middle pixels.
+    if (!(is_blank(a, x, 2, 2) || is_blank(a, x, 2, 3) || is_blank(a, x, 3, 2) ||
+          is_blank(a, x, 3, 3)))
+        return 0;
+    uint64_t pixels = 0, outputs = UINT64_MAX;
+    for (int cell = 0; cell < PLANES; cell++)
+        pixels |= (uint64_t)is_blank(a, x, cell / SPAN, cell % SPAN) << cell;
+    for (int i = 0; i < a->kernel; i++)
+        for (int j = 0; j < a->kernel; j++)
+            outputs &= pixels >> (i * SPAN + j);
+    return outputs;
+}
+
 // Stores the first `width` of one row of a tile's outputs, for one vector of channels.
 INLINE void store_line(int width, int lanes, const WinogradArguments *a, const vec *outputs,
                        vec bias, ptrdiff_t at) {
@@ -102,7 +126,7 @@ INLINE void store_line(int width, int lanes, const WinogradArguments *a, const v
 
 // Turns one tile's products into one vector of channels of its outputs.
 INLINE void finish_tile(int size, const WinogradArguments *a, ptrdiff_t sample, ptrdiff_t tile,
-                        ptrdiff_t column, const float *products) {
+                        ptrdiff_t column, const float *products, uint64_t blank) {
     Square out;
     combine_square(size, false, products, out);
     // Every input reaches at least one corner.
@@ -110,6 +134,9 @@ INLINE void finish_tile(int size, const WinogradArguments *a, ptrdiff_t sample, 
     if (any(~is_finite(corners)))
         convolve_tile_directly(a, a->x + sample * a->rows.in_stride + a->rows.in[tile], column,
                                out);
+    else if (blank)
+        EACH_SQUARE(size, i, j)
+            out[i][j] = where(splat_int((int)(blank >> (i * SPAN + j) & 1) - 1), out[i][j]);
 
     int lanes = (int)least(a->columns - column, LANES);
     int height = valid_height(a->rows.extra[tile]), width = valid_width(a->rows.extra[tile]);
@@ -127,8 +154,11 @@ INLINE void winograd_block(const WinogradArguments *a, ptrdiff_t sample, ptrdiff
                            ptrdiff_t tiles, Range panels) {
     ptrdiff_t padded = divide_up(a->inputs, LANES) * LANES, plane = tiles * padded + PLANE_GAP;
     float *inputs = a->scratch, *products = inputs + PLANES * plane;
-    transform_tiles(a->x + sample * a->rows.in_stride, a->rows.in + first, tiles, a->inputs,
-                    a->in_width, inputs, plane);
+    const float *x = a->x + sample * a->rows.in_stride;
+    transform_tiles(x, a->rows.in + first, tiles, a->inputs, a->in_width, inputs, plane);
+    uint64_t blank[tiles];
+    for (ptrdiff_t tile = 0; tile < tiles; tile++)
+        blank[tile] = blank_outputs(a, x + a->rows.in[first + tile]);
     for (ptrdiff_t panel = panels.start; panel < panels.stop; panel++) {
         int vectors = panel_vectors(a->columns - panel * PANEL);
         const float *filters = a->transformed + panel * PLANES * filter_plane(a->inputs);
@@ -139,9 +169,9 @@ INLINE void winograd_block(const WinogradArguments *a, ptrdiff_t sample, ptrdiff
             for (int at = 0; at < vectors * LANES; at += LANES) {
                 const float *from = products + tile * PRODUCT_ROW + at;
                 if (a->kernel == 3)
-                    finish_tile(4, a, sample, first + tile, panel * PANEL + at, from);
+                    finish_tile(4, a, sample, first + tile, panel * PANEL + at, from, blank[tile]);
                 else
-                    finish_tile(2, a, sample, first + tile, panel * PANEL + at, from);
+                    finish_tile(2, a, sample, first + tile, panel * PANEL + at, from, blank[tile]);
             }
     }
 }
