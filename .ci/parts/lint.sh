@@ -4,5 +4,5 @@ failed=0
 "$tools/ruff" format --check || failed=1
 git ls-files -z '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 "$tools/clang-format" --dry-run --Werror ||
     failed=1
-"$tools/lint-imports" --no-cache || failed=1
+"$tools/lint-imports" --no-cache --no-logo || failed=1
 exit $failed
