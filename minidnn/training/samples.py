@@ -18,8 +18,8 @@ from minidnn.training.distributed import ALONE, Team
 from minidnn.training.losses import Loss
 from minidnn.training.targets import LengthError, TargetBatch, Targets
 
-# Keep the generators of one seed apart.
-INITIAL_WEIGHTS, SHUFFLING, VALIDATION_SPLIT = range(3)
+# Keep the generators of one seed apart, and from default_rng(seed), which 0 would give.
+SHUFFLING, VALIDATION_SPLIT, INITIAL_WEIGHTS = 1, 2, 3
 FINGERPRINT_SAMPLES = 16
 
 
