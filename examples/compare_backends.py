@@ -39,12 +39,7 @@ def images_per_second(net: nn.Network, task: Task) -> float:
 
 def main() -> None:
     task = image_task(__doc__, epochs=4, tiny_epochs=1, choose_backend=False)
-    # All start one step into training. With fresh, zero biases a black background lies exactly
-    # on ReLU's kink, where the least rounding decides whether a gradient passes.
-    reference = convnet(task, "numpy", "float64")
-    one_step(reference, task)
-    weights = reference.get_weights()
-    expected = one_step(reference, task)
+    expected = one_step(convnet(task, "numpy", "float64"), task)
 
     unusable, errors = [], []
     print("backend   output error   gradient error   images/s   test accuracy")
@@ -54,7 +49,6 @@ def main() -> None:
         except nn.BackendError as error:
             unusable.append(f"{backend} is not usable: {error}")
             continue
-        net.set_weights(weights)
         output_error, gradient_error = (
             np.linalg.norm(found - right) / np.linalg.norm(right)
             for found, right in zip(one_step(net, task), expected, strict=True)

@@ -106,3 +106,15 @@ def test_a_feed_of_the_wrong_size_never_reaches_c():
     for feed in (np.zeros((3, 3), np.float32), np.zeros((4, 3), np.float16)):
         with pytest.raises(nn.BackendError, match="x0"):
             runner.run({"x0": feed})
+
+
+def test_padding_past_32_bit_offsets_is_refused():
+    net = nn.Sequential([nn.Conv2D(9, 3, dilation=8000, padding="same")], (8, 8, 1), "avx")
+    with pytest.raises(nn.BackendError, match="dilation"):
+        net.forward(np.zeros((1, 8, 8, 1)))
+
+
+def test_fixed_statistics_give_a_gradient_that_ignores_the_input():
+    net = nn.Sequential([nn.BatchNorm(eps=3.0)], (3,), "avx")
+    net.forward([[np.nan, np.inf, 1]])
+    assert net.backward([[2, 4, 6]]).tolist() == [[1, 2, 3]]

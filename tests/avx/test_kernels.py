@@ -88,6 +88,7 @@ def test_the_families_reach_every_fast_kernel(variant):
             reached |= fast_paths.kernels_of(fast_paths.build(family, seed, avx), 3)
     fast = {"conv_pool", "depthwise", "depthwise_grad", "winograd", "winograd_grad"}
     fast |= {"sparse_grad_weights", "sparse_grad_data", "norm", "norm_grad", "conv", "conv_grad"}
+    fast |= {"depthwise3x3", "depthwise3x3_grad"}
     assert reached >= fast | ({"quad_grad_weights"} if avx.kernels.lanes >= 8 else set())
 
 
@@ -109,6 +110,21 @@ def test_ties_go_to_the_first_cell(avx, family):
     dy = rng.integers(-3, 4, (3, *ours.output_shape))
     for found, expected in zip(results(ours, x, dy), results(theirs, x, dy), strict=True):
         assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_a_black_background_stays_exactly_zero(avx, kernel):
+    """Rounding noise there would pass ReLU, and give a zero bias a gradient that it has not."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((4, 15, 18, 35)) * (rng.random((4, 15, 18, 1)) < 0.03)
+    ours, theirs = (
+        nn.Sequential([nn.Conv2D(40, kernel, padding="same"), nn.ReLU()], x.shape[1:], backend)
+        for backend in (avx, "numpy")
+    )
+    assert_array_equal(ours.forward(x) == 0, theirs.forward(x) == 0)
+    for net in (ours, theirs):
+        net.backward(np.ones((4, *net.output_shape)))
+    assert_array_equal(ours.get_gradients()[1], theirs.get_gradients()[1])
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -55,9 +55,15 @@ def winograd_pooled(rng):
     return image(rng, (24, 36), (14, 18)), [conv(rng, 3, (33, 70)), *relu_and_pool(rng)]
 
 
+def sliding(rng):
+    shape = image(rng, (2, 45), (1, 12))
+    first, second = (nn.Conv2D(shape[-1], 3, padding=1, groups=shape[-1]) for _ in range(2))
+    return shape, [first, nn.ReLU(), second]
+
+
 def separable(rng):
     shape = image(rng, (2, 45), (5, 12))
-    depthwise = nn.Conv2D(shape[-1], 3, rng.integers(1, 3), "same", groups=shape[-1])
+    depthwise = nn.Conv2D(shape[-1], (3, 4), rng.integers(1, 3), "same", groups=shape[-1])
     return shape, [depthwise, nn.BatchNorm(), nn.ReLU6(), conv(rng, 1, padding=0), nn.BatchNorm()]
 
 
@@ -95,7 +101,7 @@ def dense(rng):
 
 FAMILIES = [
     *(direct, first_layer, pooled, wider_pool, overlapping_pool, separable, grouped, residual),
-    *(winograd, winograd_5x5, winograd_pooled, signal, volume, dense),
+    *(winograd, winograd_5x5, winograd_pooled, sliding, signal, volume, dense),
 ]
 
 
