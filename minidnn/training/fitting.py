@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from minidnn import arguments
-from minidnn.errors import ArgumentError
+from minidnn.errors import ArgumentError, DataError, ShapeError
 from minidnn.training.distributed import team_for
 from minidnn.training.loop import History, Loop
 from minidnn.training.samples import Samples, ShuffledEpochs, Stream, is_dataset
@@ -35,7 +35,10 @@ def fit(
         trainer = network._compiled("fit")
         epochs = arguments.integer("fit", "epochs", epochs, least=0)
         trainer.check_augmentation()
-        validation = _validation_source(trainer, validation_data)
+        try:
+            validation = _validation_source(trainer, validation_data)
+        except (DataError, ShapeError) as error:  # Its "x" and "y" would blame the training data.
+            raise type(error)(f"validation_data: {error}") from None
         data, validation = _training_source(trainer, x, y, validation, seed, **data_options)
         for name, source in (("fit", data), ("validation_data", validation)):
             if isinstance(source, Stream):

@@ -83,6 +83,13 @@ def test_bad_data(net, case):
             call()
 
 
+def test_bad_validation_data_is_told_from_bad_training_data(net):
+    x, y = FEW
+    for data, error in (((x, y + 100), nn.DataError), ((x, y[1:]), nn.ShapeError)):
+        with pytest.raises(error, match=r"^validation_data: "):
+            net.fit(x, y, validation_data=data, verbose=False)
+
+
 def test_bad_arguments_of_fit(net, tmp_path):
     data = Dataset(*FEW, ["x", "y", "z"])
     refused = [
