@@ -103,8 +103,8 @@ class Schedule:
     def _arrange(self, steps: Sequence[Step]) -> list[Stage]:
         """Each call goes in the earliest stage that it can, but chained calls keep their order."""
         stages: list[Stage] = []
-        # For each storage, (buffer, stage, whether chained, whether written) of every use so far.
-        uses: dict[Storage, list[tuple[Buffer, int, bool, bool]]] = defaultdict(list)
+        # For each storage, the last stage so far of each (buffer, whether chained, whether written).
+        uses: dict[Storage, dict[tuple[Buffer, bool, bool], int]] = defaultdict(dict)
         floor = chain_floor = 0
         for step in steps:
             if not isinstance(step, Call):
@@ -117,12 +117,13 @@ class Schedule:
                 (buffer, written) for written in (False, True) for buffer in step.buffers(written)
             ]
             for buffer, written in own:
-                for other, at, was_chained, was_written in uses[buffer.storage]:
+                for (other, was_chained, was_written), at in uses[buffer.storage].items():
                     if (written or was_written) and _overlap(buffer, other):
                         follows = chained and was_chained and buffer.batched
                         level = max(level, at + (not follows))
             for buffer, written in own:
-                uses[buffer.storage].append((buffer, level, chained, written))
+                known, use = uses[buffer.storage], (buffer, chained, written)
+                known[use] = max(known.get(use, 0), level)
             stages += [Stage() for _ in range(len(stages), level + 1)]
             (stages[level].chain if chained else stages[level].others).append(step)
             chain_floor = level if chained else chain_floor
