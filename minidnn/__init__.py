@@ -1,6 +1,9 @@
 """minidnn: small CNNs, trained fast on an ordinary CPU. Start with `Sequential`."""
 
-from minidnn import data, functional, layers, plot
+import importlib as _importlib
+import typing as _typing
+
+from minidnn import layers
 from minidnn.backends.registry import available_backends, register_backend
 from minidnn.errors import (
     BackendError,
@@ -30,6 +33,20 @@ from minidnn.training.losses import (
 )
 from minidnn.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, RMSprop
 from minidnn.training.schedules import CosineDecay, OneCycle, StepDecay
+
+if _typing.TYPE_CHECKING:
+    from minidnn import data, functional, plot
+else:
+
+    def __getattr__(name):
+        """These load on first use, which keeps `import minidnn` quick."""
+        if name in ("data", "functional", "plot"):
+            return _importlib.import_module(f"minidnn.{name}")
+        raise AttributeError(f"module 'minidnn' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 
