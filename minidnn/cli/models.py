@@ -17,6 +17,8 @@ LEAST_EPOCHS, MOST_EPOCHS, LEAST_STEPS = 6, 100, 280
 THUMBNAIL_SIDE = 32
 # Shifting costs accuracy in a short run, and keeps a long one from learning its images by heart.
 SHIFT_FROM_EPOCHS = 12
+# So many samples can fill one more block, given more epochs and more weight decay.
+MANY_SAMPLES, EPOCHS_FOR_MANY = 10_000, 8
 
 
 class Recipe(NamedTuple):
@@ -46,12 +48,15 @@ def recipe(
 ) -> Recipe:
     """The named recipe for `samples` images whose values span `value_range`."""
     arguments.choice("recipe", "name", name, NAMES)
-    least_epochs = SHIFT_FROM_EPOCHS if _is_photo(input_shape) else LEAST_EPOCHS
+    has_many = samples >= MANY_SAMPLES
+    least_epochs = EPOCHS_FOR_MANY if has_many else LEAST_EPOCHS
+    if _is_photo(input_shape):
+        least_epochs = SHIFT_FROM_EPOCHS
     length = run_length(samples, epochs, batch_size, least_epochs=least_epochs)
     schedule = nn.OneCycle(lr or PEAK_RATE, length.steps)
     if name == "default":
-        layers, smoothing = _default(input_shape, length), 0.1
-        optimizer: nn.Adam = nn.AdamW(schedule)
+        layers, smoothing = _default(input_shape, length, has_many), 0.1
+        optimizer: nn.Adam = nn.AdamW(schedule, weight_decay=0.05 if has_many else 0.01)
     else:
         layers, smoothing = _lenet() if name == "lenet" else _convnet(), 0.0
         optimizer = nn.Adam(schedule)
@@ -88,7 +93,7 @@ def _is_photo(input_shape: Shape) -> bool:
     return max(input_shape[:2]) > THUMBNAIL_SIDE
 
 
-def _default(input_shape: Shape, length: Length) -> list[nn.Layer]:
+def _default(input_shape: Shape, length: Length, extra_block: bool) -> list[nn.Layer]:
     """Blocks of 3×3 convolution, batch norm and ReLU, with the image halved between them."""
     height, width, _ = input_shape
     is_photo = _is_photo(input_shape)
@@ -114,6 +119,8 @@ def _default(input_shape: Shape, length: Length) -> list[nn.Layer]:
         layers += block(filters)
         if max(height, width) <= last_side:
             break
+    if extra_block:
+        layers += block(filters)
     if is_photo:
         return [*layers, nn.GlobalAvgPool2D(), nn.Dropout(0.1)]
     return [*layers, nn.Flatten(), nn.Dropout(0.3)]

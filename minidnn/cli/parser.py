@@ -73,9 +73,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
         metavar="NAME_OR_FILE",
         help="default (sized from the data), lenet, convnet, or a .mdnn or .onnx file to fine-tune",
     )
-    add(
-        "--epochs", type=_whole(1), metavar="N", help="default: 6, or more for photos or few images"
-    )
+    add("--epochs", type=_whole(1), metavar="N", help="default: 6 to 12, or more for few images")
     add("--batch-size", type=_whole(1), metavar="N", help="default: 64, or less for few images")
     add("--lr", type=_rate, metavar="RATE", help="the peak of the one-cycle learning rate")
     add("--size", type=_size, metavar="HxW", help="resize the images (photos: 64x64 by default)")

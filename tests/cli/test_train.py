@@ -128,12 +128,13 @@ def test_size_is_height_by_width(cli, data):
     ("name", "kernels"),
     [
         ("lenet", [(5, 5, 1, 6), (5, 5, 6, 16), (400, 120), (120, 84), (84, 10)]),
+        ("default", [(3, 3, 1, 32), (3, 3, 32, 64), *[(3, 3, 64, 64)] * 2, (3136, 10)]),
         ("convnet", [(3, 3, 1, 32), (3, 3, 32, 64), (1600, 10)]),
     ],
 )
-def test_the_named_networks(name, kernels):
+def test_the_networks_for_fashion_mnist(name, kernels):
     net = models.recipe(name, (28, 28, 1), 10, 60000, backend="numpy").network
-    assert [weights.shape for weights in net.get_weights()[::2]] == kernels
+    assert [weights.shape for weights in net.get_weights() if weights.ndim > 1] == kernels
 
 
 def test_the_default_batch_is_never_mostly_empty():
