@@ -100,8 +100,8 @@ def test_the_callers_denormals_are_left_alone():
 
 @pytest.mark.parametrize(("batch", "least"), [(64, 16), (1, 4)])
 def test_heavy_stages_leave_work_for_many_threads(batch, least):
-    layers = [nn.Conv2D(32, 3), nn.BatchNorm(), nn.ReLU(), nn.Conv2D(64, 3), nn.GlobalAvgPool2D()]
-    engine = nn.Sequential(layers, (48, 48, 8), "avx")._engine
+    layers = [nn.Conv2D(64, 3), nn.BatchNorm(), nn.ReLU(), nn.Conv2D(64, 3), nn.GlobalAvgPool2D()]
+    engine = nn.Sequential(layers, (48, 48, 32), "avx")._engine
     lowering = engine.lowering(batch, training=batch > 1)
     program = lowering.forward_backward() if batch > 1 else lowering.predict()
     schedule = engine.compile(program).schedule

@@ -103,7 +103,7 @@ class Schedule:
     def _arrange(self, steps: Sequence[Step]) -> list[Stage]:
         """Each call goes in the earliest stage that it can, but chained calls keep their order."""
         stages: list[Stage] = []
-        # For each storage, the last stage so far of each (buffer, whether chained, whether written).
+        # For each storage, the latest stage of each (buffer, whether chained, whether written).
         uses: dict[Storage, dict[tuple[Buffer, bool, bool], int]] = defaultdict(dict)
         floor = chain_floor = 0
         for step in steps:
