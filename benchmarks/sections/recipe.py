@@ -21,23 +21,24 @@ def recipe(session: Session) -> Iterator[Table]:
     table = Table(
         f"`minidnn train {session.data_set}` against PyTorch",
         "PyTorch, channels-last with a fused optimizer, follows the same recipe from the same "
-        "initial weights. Times include scoring the test images after each epoch, and leave out "
+        "initial weights, for the first seed only, since its time does not depend on the seed. "
+        "Times include scoring the test images after each epoch, and leave out "
         "starting and loading. Accuracy is on the test images after the last epoch.",
-        [
-            *("seed", "minidnn, s", "accuracy, %", "aim"),
-            *("PyTorch, s", "accuracy, %", "speed-up", "aim"),
-        ],
+        ["run", "seconds", "accuracy, %", "aim", "speed-up", "aim"],
     )
     seeds, epochs = (SEEDS[:1], 1) if session.quick else (SEEDS, None)
     runs = []
     for seed in seeds:
         print(f"  seed {seed}", file=sys.stderr)
-        ours = _command(session, epochs, seed)
-        theirs = session.peer.call("jobs.pytorch.default_recipe", session.data_set, epochs, seed)
-        runs.append((*ours, *theirs))
-        table.rows.append(_row(str(seed), *runs[-1], aims=False))
-    medians = map(statistics.median, zip(*runs, strict=True))
-    table.rows.append(_row("median", *medians, aims=True))
+        runs.append(_command(session, epochs, seed))
+        table.rows.append(_row(f"minidnn, seed {seed}", *runs[-1]))
+        if seed == seeds[0]:
+            peer = session.peer.call("jobs.pytorch.default_recipe", session.data_set, epochs, seed)
+    table.rows.append(_row(f"PyTorch, seed {seeds[0]}", *peer))
+    seconds, accuracy = map(statistics.median, zip(*runs, strict=True))
+    scored = at_least(round(100 * accuracy, 2), ACCURACY_AIM)
+    speed_up = at_least(peer[0] / seconds, SPEED_UP_AIM)
+    table.rows.append(["minidnn, median", f"{seconds:.1f}", *scored, *speed_up])
     yield table
 
 
@@ -54,11 +55,5 @@ def _command(session: Session, epochs: int | None, seed: int) -> tuple[float, fl
     return result["seconds"], result["accuracy"]
 
 
-def _row(label: str, *run: float, aims: bool) -> list[str]:
-    seconds, accuracy, peer_seconds, peer_accuracy = run
-    scored = at_least(round(100 * accuracy, 2), ACCURACY_AIM)
-    speed_up = at_least(peer_seconds / seconds, SPEED_UP_AIM)
-    if not aims:
-        scored[1] = speed_up[1] = ""
-    peer = f"{peer_seconds:.1f}", f"{100 * peer_accuracy:.2f}"
-    return [label, f"{seconds:.1f}", *scored, *peer, *speed_up]
+def _row(label: str, seconds: float, accuracy: float) -> list[str]:
+    return [label, f"{seconds:.1f}", f"{100 * accuracy:.2f}", "", "", ""]
