@@ -118,3 +118,17 @@ def test_fixed_statistics_give_a_gradient_that_ignores_the_input():
     net = nn.Sequential([nn.BatchNorm(eps=3.0)], (3,), "avx")
     net.forward([[np.nan, np.inf, 1]])
     assert net.backward([[2, 4, 6]]).tolist() == [[1, 2, 3]]
+
+
+def test_backward_does_not_read_an_output_that_was_unpooled():
+    def gradients(backend):
+        image, pool = nn.Input((10, 10, 4)), nn.MaxPool2D(2)
+        code = nn.Conv2D(4, 1)(pool(image))
+        net = nn.Graph(image, [code, nn.ConvTranspose2D(5, 3)(nn.MaxUnpool2D(pool)(code))], backend)
+        outputs = net.forward(np.random.default_rng(0).normal(size=(3, 10, 10, 4)))
+        dy = [output.copy() for output in outputs]
+        outputs[0][...] = np.nan
+        net.backward(dy)
+        return np.concatenate(net.get_gradients(), axis=None)
+
+    np.testing.assert_allclose(gradients("avx"), gradients("numpy"), rtol=1e-4, atol=1e-4)

@@ -169,7 +169,13 @@ def _with_sparse_gradients(program: Sequence[ops.Op]) -> list[ops.Op]:
         if not (isinstance(unpool, ops.PoolGrad) and unpool.indices and uses.of(unpool.dx)):
             continue
         convs = uses.of(unpool.dx)
-        if _leaves_few_winners(unpool) and all(_can_be_sparse(op, unpool) for op in convs):
+        # An input or output belongs to the caller by the time that backward runs.
+        stays = uses.of(unpool.dy) or all(uses.phase[op] == uses.phase[unpool] for op in convs)
+        if (
+            stays
+            and _leaves_few_winners(unpool)
+            and all(_can_be_sparse(op, unpool) for op in convs)
+        ):
             changes[unpool] = []
             for conv in convs:
                 assert isinstance(conv, ops.ConvGradWeights | ops.ConvGradData)
