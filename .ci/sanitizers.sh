@@ -9,7 +9,8 @@ leave_out() {
 
 build_sanitized() {
     grep -qw avx512dq /proc/cpuinfo || leave_out avx512
-    CC=gcc build_copy -O1 -g1 "${left_out[@]}" "$@"
+    # Without forced inlining, a kernel is instrumented once and not once for each tile size.
+    CC=gcc build_copy -O1 -g1 -Dalways_inline=unused -Wno-psabi "${left_out[@]}" "$@"
 }
 
 # Takes the sanitizer's library, and then pytest's arguments.

@@ -63,7 +63,7 @@ def compare(record_property):
             np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), floor)
             for ours, theirs, floor in zip(found, expected, floors, strict=True)
         ]
-        record_property(what, max(errors, default=0))
+        record_property(what, float(max(errors, default=0)))
         assert all(error <= tolerance for error in errors), f"{what}: {np.array(errors)}"
 
     return compare
