@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,19 +27,30 @@ _IMAGE_SUFFIXES = {
 _NOTE_SUFFIXES = {
     *(".txt", ".md", ".rst", ".log", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".ini"),
     *(".xmp", ".aae", ".db", ".py", ".ipynb", ".html", ".docx", ".xlsx", ".url", ".lnk"),
+    *(".mdnn", ".checkpoint", ".onnx"),
 }
 _NOTE_NAMES = {"readme", "license", "licence", "notice"}
+# What `--report` writes, which may be among the photos. The first two show that it is a report.
+_REPORT_MARKS = ("graph.dot", "mistakes.csv")
+_REPORT_FILES = {
+    *_REPORT_MARKS,
+    *("history.csv", "confusion-matrix.csv", "confusion-matrix.png", "learning-curves.png"),
+    *("worst-mistakes.png", "filters.png", "feature-maps.png"),
+}
 
 Samples = list[tuple[Path, str]]  # each file with its class
 
 
 def contents(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The subfolders and the files of a folder, sorted by name and without litter."""
+    """The subfolders and the files of a folder, sorted by name, without litter and reports."""
     with storage.reading(folder):
         entries = [path for path in folder.iterdir() if not _is_litter(path.name.lower())]
+        if _holds_report(folder):
+            entries = [path for path in entries if path.name not in _REPORT_FILES]
         entries.sort(key=lambda path: (_nfc(path.name), path.name))
         subfolders = {path: None for path in entries if path.is_dir()}
-    return list(subfolders), [path for path in entries if path not in subfolders]
+        kept = [path for path in subfolders if not _is_just_report(path)]
+    return kept, [path for path in entries if path not in subfolders]
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -160,6 +172,16 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 def _is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.endswith("zone.identifier") or name in _LITTER
+
+
+def _holds_report(folder: Path) -> bool:
+    return all(os.path.isfile(folder / name) for name in _REPORT_MARKS)
+
+
+def _is_just_report(folder: Path) -> bool:
+    return _holds_report(folder) and all(
+        path.name in _REPORT_FILES or _is_litter(path.name.lower()) for path in folder.iterdir()
+    )
 
 
 def _is_image(path: Path) -> bool:

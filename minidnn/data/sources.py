@@ -65,7 +65,7 @@ def _read_folder(folder: Path, options: Options) -> Part:
     subfolders, files = folders.contents(folder)
     pictured = [path for path in subfolders if folders.holds_images(path)]
     found = _data_files(folder)
-    # Beside data files, one plain folder of pictures is more likely a report than a lone class.
+    # Beside data files, one plain folder of pictures is more likely figures than a lone class.
     if pictured and not (found and len(pictured) == 1 and folders.own_images(pictured[0])):
         return folders.read(folder, options)
     if found:

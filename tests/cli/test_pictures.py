@@ -159,3 +159,18 @@ def test_matplotlib_is_imported_late_and_pyplot_never():
         "assert 'matplotlib.pyplot' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120, check=True)
+
+
+def test_reports_and_models_among_the_photos_are_not_read_as_data(cli, folder):
+    photos = folder("photos", {"cat": 5, "dog": 5})
+    before = nn.data.load(photos)
+    report = photos / "report"
+    cli.ok("train", photos, "--epochs", 1, "--out", photos / "cat/m.mdnn", "--report", report)
+    for place in (report, photos / "second", photos / "dog", photos):
+        if place != report:
+            shutil.copytree(report, place, dirs_exist_ok=True)
+        after = nn.data.load(photos)
+        assert (after.class_names, after.paths) == (["cat", "dog"], before.paths)
+
+    shutil.copy(report / "filters.png", photos / "cat")  # A name alone does not make a report.
+    assert "cat/filters.png" in nn.data.load(photos).paths
