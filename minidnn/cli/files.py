@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import minidnn as nn
 from minidnn.cli import console
@@ -15,7 +16,8 @@ from minidnn.errors import ArgumentError, ModelFileError
 CHECKPOINT_SUFFIX = ".checkpoint"
 
 
-class Destination(NamedTuple):
+@dataclass
+class Destination:
     """A run saves to `checkpoint` as it goes, and to `out` when it is finished.
 
     They are one file unless `out` was there before the run: that model stays until the end.
@@ -23,11 +25,23 @@ class Destination(NamedTuple):
 
     out: str
     checkpoint: str
+    # A default name is not the run's own until its first save: another run may take it sooner.
+    is_provisional: bool = False
+
+    def save_unfinished(self, net: nn.Network) -> None:
+        self._save(net, self.checkpoint)
 
     def finish(self, net: nn.Network) -> None:
-        net.save(self.out)
+        self._save(net, self.out)
         if self.checkpoint != self.out and os.path.exists(self.checkpoint):
             os.remove(self.checkpoint)
+
+    def _save(self, net: nn.Network, path: str) -> None:
+        if self.is_provisional:
+            self.out = self.checkpoint = _save_under_free_name(net)
+            self.is_provisional = False
+        else:
+            net.save(path)
 
 
 def is_onnx(path: str) -> bool:
@@ -48,12 +62,13 @@ def open_model(path: str, backend: str | None) -> nn.Network:
 
 
 def for_new_run(out: str | None) -> Destination:
+    is_default = out is None
     if out is None:
-        out = next(name for name in _default_names() if not _saves(name))
+        out = next(_free_names())
     elif is_onnx(out):
         raise ArgumentError(f"--out {out}: train writes a .mdnn file, which export turns into ONNX")
     saves = _saves(out)
-    destination = Destination(out, out + CHECKPOINT_SUFFIX if saves else out)
+    destination = Destination(out, out + CHECKPOINT_SUFFIX if saves else out, is_default)
     _check(destination)
     if saves and _holds_unfinished_run(saves[0]):
         console.warn(f"starting afresh, though --resume would continue the run in {saves[0]}")
@@ -78,6 +93,32 @@ def _default_names() -> Iterator[str]:
     yield from (f"model-{number}.mdnn" for number in itertools.count(2))
 
 
+def _free_names() -> Iterator[str]:
+    return (name for name in _default_names() if not _saves(name))
+
+
+def _save_under_free_name(net: nn.Network) -> str:
+    """The model is written first, so that the name is an empty file for only an instant."""
+    temporary = f".minidnn-{os.urandom(8).hex()}.tmp"
+    try:
+        net.save(temporary)
+        name = next(filter(_create, _free_names()))
+        os.replace(temporary, name)
+        return name
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(temporary)
+
+
+def _create(path: str) -> bool:
+    """Of several processes that try, one succeeds."""
+    try:
+        with open(path, "xb"):
+            return True
+    except FileExistsError:
+        return False
+
+
 def _saves(out: str) -> list[str]:
     """What runs have left under this name, the newest first."""
     return [path for path in (out + CHECKPOINT_SUFFIX, out) if os.path.exists(path)]
@@ -93,5 +134,5 @@ def _holds_unfinished_run(path: str) -> bool:
 def _check(destination: Destination) -> None:
     from minidnn.serialization import check_writable
 
-    for path in destination:
+    for path in (destination.out, destination.checkpoint):
         check_writable(path)

@@ -88,14 +88,14 @@ def _fit(
 
 class _Checkpoints(nn.Callback):
     def __init__(self, plan: Plan) -> None:
-        self.record, self.path = plan.record, plan.destination.checkpoint
+        self.record, self.destination = plan.record, plan.destination
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         for name, value in logs.items():
             self.record.history.setdefault(name, []).append(value)
         if epoch + 1 < self.record.epochs:
             self.record.store(self.network)
-            self.network.save(self.path)
+            self.destination.save_unfinished(self.network)
 
 
 class _Stop(nn.Callback):
@@ -130,7 +130,7 @@ def _stopping_on_signals(net: nn.Network) -> Iterator[_Stop]:
 def _save_unfinished(plan: Plan, number: int) -> int:
     net, record, _, destination = plan
     record.store(net)
-    net.save(destination.checkpoint)
+    destination.save_unfinished(net)
     console.note(
         f"Stopped after {position(net, record)}. The unfinished run is saved in "
         f"{destination.checkpoint}: repeat the command with --resume to continue it"

@@ -30,6 +30,22 @@ def test_an_earlier_model_keeps_its_name(cli, data):
     assert [cli.json("info", name)["options"]["seed"] for name in names] == [0, 1, 2]
 
 
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_runs_side_by_side_get_different_names(cli, data, monkeypatch, epochs):
+    fit = nn.Network.fit
+
+    def overtaken(net, *data_set, **options):
+        monkeypatch.setattr(nn.Network, "fit", fit)
+        assert cli.json("train", data, *QUICK, "--seed", 1)["model"] == "model.mdnn"
+        return fit(net, *data_set, **options)
+
+    monkeypatch.setattr(nn.Network, "fit", overtaken)
+    assert cli.json("train", data, "--epochs", epochs, "--seed", 2)["model"] == "model-2.mdnn"
+    names = ["model.mdnn", "model-2.mdnn"]
+    assert sorted(os.listdir()) == sorted(["data.npz", *names])
+    assert [cli.json("info", name)["options"]["seed"] for name in names] == [1, 2]
+
+
 def test_a_seed_fixes_every_byte(cli, data, backend):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         cli.ok("train", data, *QUICK, "--seed", seed, "--out", name, "--backend", backend)
