@@ -15,6 +15,8 @@ def run(options: argparse.Namespace) -> int:
     is_model = os.path.exists(options.out) and os.path.samefile(options.out, options.model)
     if is_model or options.out.lower().endswith(".mdnn"):
         raise ArgumentError(f"{options.out} names a model, not an export: end the name in .onnx")
+    if os.path.isfile(options.out) and not files.is_onnx(options.out):
+        raise ArgumentError(f"{options.out} exists, and export replaces only .onnx files")
     nn.to_onnx(net, options.out, probabilities=True)
     result = {
         "path": options.out,

@@ -97,6 +97,7 @@ def test_info(cli, model):
 
 def test_mistakes(cli, model):
     Path("text.mdnn").write_text("hello")
+    Path("data.csv").write_text("label,pixel0")
     os.mkdir("empty")
     saved = Path("m.mdnn").read_bytes()
     for words, cause in (
@@ -110,6 +111,7 @@ def test_mistakes(cli, model):
         (["predict", "m.mdnn", "empty"], "no images"),
         (["predict", "m.mdnn", "text.mdnn", "--json"], "text.mdnn"),
         (["export", "m.mdnn", "m.mdnn"], ".onnx"),
+        (["export", "m.mdnn", "data.csv"], "replaces only .onnx"),
         (["export", "m.mdnn", "missing/m.onnx"], "onnx"),
     ):
         assert cause in cli.refusal(*words)
