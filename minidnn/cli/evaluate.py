@@ -21,7 +21,7 @@ from minidnn.errors import DataError
 
 
 def run(options: argparse.Namespace) -> int:
-    net = files.open_model(options.model, options.backend)
+    net = files.open_classifier(options.model, options.backend)
     height, width, channels = image_shape(net)
     report.check(options.report)
     data = nn.data.load(options.data, size=(height, width), channels=channels)

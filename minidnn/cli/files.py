@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import minidnn as nn
 from minidnn.cli import console
+from minidnn.cli.pixels import scales_pixels
 from minidnn.cli.record import Record, is_unfinished, position
 from minidnn.errors import ArgumentError, ModelFileError
 
@@ -48,15 +49,33 @@ def is_onnx(path: str) -> bool:
     return path.lower().endswith(".onnx")
 
 
-def open_model(path: str, backend: str | None) -> nn.Network:
+def open_model(
+    path: str, backend: str | None, if_sizes_are_free: str = "export it with fixed sizes"
+) -> nn.Network:
     if is_onnx(path):
-        return nn.from_onnx(path, backend or "auto")
+        try:
+            return nn.from_onnx(path, backend or "auto")
+        except ModelFileError as error:
+            # The command line has no `input_shape`.
+            message = str(error).replace("give input_shape", if_sizes_are_free)
+            raise ModelFileError(message) from None
     net = nn.load(path, backend or "auto")
     record = Record.of(net)
     if record and is_unfinished(net):
         console.warn(
             f"{path} is unfinished: its training stopped after {position(net, record)}. "
             "Repeat the train command with --resume"
+        )
+    return net
+
+
+def open_classifier(path: str, backend: str | None) -> nn.Network:
+    """A model to give images to. Most ONNX models from elsewhere expect them to be normalised."""
+    net = open_model(path, backend)
+    if is_onnx(path) and not scales_pixels(net):
+        console.warn(
+            f"{path} has no scaling of its own, and gets the pixels as they are. "
+            "If it was trained on normalised ones, its answers are wrong"
         )
     return net
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
-import math
 
 import numpy as np
 
@@ -13,24 +11,22 @@ from minidnn.buffers import Array, Shape
 from minidnn.classify import EIGHT_BIT, PIXEL_RANGE
 from minidnn.cli import console, files
 from minidnn.cli.models import Recipe, run_length
-from minidnn.cli.pixels import Values
+from minidnn.cli.pixels import Values, scales_pixels
 from minidnn.errors import ArgumentError, ModelFileError, ShapeError
 from minidnn.layers.base import Tensor
 from minidnn.layers.reshaping import _View
 
 LEAST_STEPS = 100
 PEAK_RATE, PEAK_RATE_OF_HEAD = 1e-3, 1e-2
-# Normalising 8-bit pixels multiplies them by 1/255 to about 1/50.
-LARGEST_PIXEL_SCALE = 0.05
 
 
 def open_base(path: str, size: list[int] | None) -> nn.Network:
     """An ONNX model may leave its height and width free, and then needs `size`."""
     try:
-        return files.open_model(path, "numpy")
-    except ModelFileError as error:
+        return files.open_model(path, "numpy", if_sizes_are_free="give --size")
+    except ModelFileError:
         if not (size and files.is_onnx(path)):
-            raise ModelFileError(str(error).replace("give input_shape", "give --size")) from None
+            raise
     refusals = []
     for shape in ((*size, 3), (*size, 1)):
         try:
@@ -90,11 +86,16 @@ def _cut(base: nn.Network) -> tuple[Tensor, nn.Layer | None]:
 def _start_head(
     head: nn.Layer, names: list[str], old_head: nn.Layer | None, old_names: list[str]
 ) -> None:
-    """Zeros, as a random head would push good features about. The same classes keep theirs."""
+    """Zeros, as a random head would push good features about.
+
+    The same classes keep theirs, unless another image size has changed the number of features.
+    """
     weights = [np.zeros_like(array) for array in head.get_weights()]
-    if old_head and sorted(names) == sorted(old_names) and old_head.output.shape == (len(names),):
+    old_weights = old_head.get_weights() if old_head else []
+    fits = bool(old_weights) and old_weights[0].shape == weights[0].shape
+    if fits and sorted(names) == sorted(old_names):
         columns = [old_names.index(name) for name in names]
-        for array, old in zip(weights, old_head.get_weights(), strict=False):
+        for array, old in zip(weights, old_weights, strict=False):
             array[...] = old[..., columns]
     else:
         console.note(f"Starting a new last layer for {len(names)} classes")
@@ -106,10 +107,10 @@ def _scaling(
 ) -> nn.Rescale | None:
     """The layer that brings the data's values to what the base expects, if they differ."""
     if options.mean or options.std:
-        if _scales_pixels(base):
+        if scales_pixels(base):
             raise ArgumentError(f"{options.model} has its own scaling: leave out --mean and --std")
         black, white = _normalised_range(options, channels)
-    elif files.is_onnx(options.model) and not _scales_pixels(base):
+    elif files.is_onnx(options.model) and not scales_pixels(base):
         console.note("No --mean or --std was given, so the model gets pixels from 0 to 1")
         black, white = np.array([0.0, 1.0])
     else:
@@ -120,13 +121,6 @@ def _scaling(
     low, high = values.pixel_range or values.span
     scale = (white - black) / (high - low)
     return nn.Rescale(scale.tolist(), (black - low * scale).tolist())
-
-
-def _scales_pixels(base: nn.Network) -> bool:
-    """Whether `train` made it, or it starts by shrinking its input as 8-bit pixels need."""
-    first = itertools.takewhile(lambda layer: not layer.get_weights(), base.layers)
-    scales = [np.abs(layer.scale).max() for layer in first if isinstance(layer, nn.Rescale)]
-    return PIXEL_RANGE in base.metadata or math.prod(scales) < LARGEST_PIXEL_SCALE
 
 
 def _normalised_range(options: argparse.Namespace, channels: int) -> tuple[Array, Array]:

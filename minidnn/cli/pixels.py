@@ -1,13 +1,19 @@
-"""What the values of a data set mean, judged by their type and range."""
+"""What the values of a data set mean, judged by their type and range, and what a model takes."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidnn.classify import EIGHT_BIT
+import minidnn as nn
+from minidnn.classify import EIGHT_BIT, PIXEL_RANGE
 from minidnn.data import storage
+
+# Normalising 8-bit pixels multiplies them by 1/255 to about 1/50.
+LARGEST_PIXEL_SCALE = 0.05
 
 
 class Values(NamedTuple):
@@ -32,3 +38,10 @@ def measure(x: Any) -> Values:
         usual.append([0, 65535])
     holding = (limits for limits in usual if limits[0] <= low and high <= limits[1])
     return Values(low, high, next(holding, None))
+
+
+def scales_pixels(net: nn.Network) -> bool:
+    """Whether `train` made it, or it starts by shrinking its input as 8-bit pixels need."""
+    first = itertools.takewhile(lambda layer: not layer.get_weights(), net.layers)
+    scales = [np.abs(layer.scale).max() for layer in first if isinstance(layer, nn.Rescale)]
+    return PIXEL_RANGE in net.metadata or math.prod(scales) < LARGEST_PIXEL_SCALE

@@ -18,7 +18,7 @@ from minidnn.errors import DataError
 
 def run(options: argparse.Namespace) -> int:
     """An image that cannot be read is reported and fails the command, but stops no other."""
-    net = files.open_model(options.model, options.backend)
+    net = files.open_classifier(options.model, options.backend)
     names, (height, width, channels) = class_labels(net), image_shape(net)
     paths = [path for given in options.paths for path in _image_paths(given)]
     readable: list[str] = []

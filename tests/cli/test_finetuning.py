@@ -69,6 +69,15 @@ def test_the_same_classes_keep_their_head_in_any_order(cli, base):
     )
 
 
+def test_another_size_gets_a_new_head_even_for_the_same_classes(cli, base):
+    assert (
+        "new last layer" in cli.ok("train", "old", "--model", "base.mdnn", "--size", 12, *STILL).err
+    )
+    x = nn.data.load("old", size=12).x
+    trunk = nn.Graph(base.input, base.layers[-1].input).with_input_shape((12, 12, 1))
+    np.testing.assert_allclose(features(nn.load("model.mdnn"), x), trunk.predict(x), atol=1e-5)
+
+
 def test_images_that_the_base_learnt_are_not_held_out(cli, base, folder):
     folder("old", {"a": 5, "b": 5, "c": 10}, seed=1)
     assert cli.json("train", "old", "--model", "base.mdnn", "--seed", 9, *STILL)["samples"] == 8
@@ -113,6 +122,14 @@ def test_our_own_export_is_not_scaled_twice(cli, base):
     cli.ok("train", "old", "--model", "base.onnx", *STILL)
     x = nn.data.load("old").x
     np.testing.assert_allclose(nn.load("model.mdnn").predict(x), base.predict(x), atol=1e-4)
+
+
+def test_an_onnx_model_without_scaling_is_warned_of(cli, base, foreign, data):
+    cli.ok("export", "base.mdnn", "base.onnx")
+    assert "no scaling" in cli.ok("predict", "foreign.onnx", "old").err
+    assert "no scaling" in cli.ok("evaluate", "foreign.onnx", data).err
+    assert "no scaling" not in cli.ok("predict", "base.onnx", "old").err
+    assert "fixed sizes" in cli.refusal("predict", "any-size.onnx", "old")
 
 
 def test_mistakes(cli, base, foreign, data):
