@@ -15,6 +15,7 @@ from minidnn.network import Network
 
 KEY = "run"
 DIGEST_BYTES = 8
+_OPTION_TYPES = (int, float, str, list, type(None))
 
 
 class Origins(NamedTuple):
@@ -39,11 +40,30 @@ class Record:
 
     @classmethod
     def of(cls, net: Network) -> Record | None:
-        """None for a network that `minidnn train` did not make."""
+        """None for a network that `minidnn train` did not make, or whose record was changed."""
         try:
-            return cls(**net.metadata[KEY])
+            record = cls(**net.metadata[KEY])
         except (KeyError, TypeError):
             return None
+        return record if record._is_well_formed() else None
+
+    def _is_well_formed(self) -> bool:
+        """The metadata is the user's to change, and loading does not check it."""
+        if not (isinstance(self.options, dict) and isinstance(self.history, dict)):
+            return False
+        counts = [self.options.get(name) for name in ("epochs", "batch_size", "seed")]
+        logs = self.history.values()
+        return (
+            self.options.keys() >= {"model", "balance"}
+            and all(isinstance(value, _OPTION_TYPES) for value in self.options.values())
+            and _is_list_of(int, [*counts, self.samples])
+            and _is_list_of(bytes, [self.trained, self.held_out])
+            and isinstance(self.backend, str)
+            and _is_list_of(str, self.fingerprints)
+            and len(self.fingerprints) > 0
+            and all(_is_list_of(float, values) for values in logs)
+            and len(set(map(len, logs))) <= 1
+        )
 
     def store(self, net: Network) -> None:
         net.metadata[KEY] = asdict(self)
@@ -87,6 +107,10 @@ def position(net: Network, record: Record) -> str:
     if batches:
         return f"batch {batches} of epoch {net.epoch + 1}/{record.epochs}"
     return f"epoch {net.epoch}/{record.epochs}"
+
+
+def _is_list_of(kind: type, values: object) -> bool:
+    return isinstance(values, list) and all(isinstance(value, kind) for value in values)
 
 
 def _cut(joined: bytes) -> list[bytes]:

@@ -148,3 +148,17 @@ def test_only_a_run_can_be_resumed(cli, data):
     assert "did not make it" in cli.refusal("train", data, "--resume")
     Path("model.mdnn").write_text("not a model")
     assert "model.mdnn" in cli.refusal("train", data, "--resume")
+
+
+def test_a_changed_record_counts_as_none(cli, data):
+    cli.ok("train", data, "--epochs", 1)
+    net = nn.load("model.mdnn")
+    record = net.metadata["run"]
+    changes = [{name: None} for name in record]
+    changes += [{"options": {}}, {"fingerprints": []}, {"history": {"val_accuracy": ["high"]}}]
+    for change in changes:
+        net.metadata["run"] = record | change
+        net.save("model.mdnn")
+        assert cli.json("info", "model.mdnn")["options"] is None
+        assert cli.json("evaluate", "model.mdnn", data)["scored"] == "all"
+        assert "did not make it" in cli.refusal("train", data, "--resume")
