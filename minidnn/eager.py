@@ -1,7 +1,8 @@
 """Pooling outside a network, for `functional` and the torch modules.
 
 Each call runs a program of one or two ops, which the layer itself emits. Arrays are batched and
-channels-last, in float16, float32 or float64: NumPy's, or what the backend's `adopt` returned.
+channels-last: NumPy's, or what the backend's `adopt` returned. They are pooled in float16, float32
+or float64, which is their own type unless a `dtype` is given.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidnn import arguments, ops
-from minidnn.arrays import enough_memory
+from minidnn.arrays import enough_memory, on_device_of
 from minidnn.backends import Backend, Runner, State
 from minidnn.buffers import Array, Buffer, Shape, Space
 from minidnn.compiler.autodiff import Gradients
@@ -41,10 +42,17 @@ class Pooler(NamedTuple):
         return self.kind(**settings)
 
     def forward(
-        self, backend: Backend, x: Any, *, indices: bool = False, random: Array | None = None
+        self,
+        backend: Backend,
+        x: Any,
+        *,
+        dtype: Any = None,
+        indices: bool = False,
+        random: Array | None = None,
     ) -> dict[str, Any]:
         """The output "y", and if asked a max pool's "indices". `random` means training mode."""
-        recipe: Recipe = (self, tuple(x.shape), x.dtype, random is not None, indices)
+        dtype = x.dtype if dtype is None else dtype
+        recipe: Recipe = (self, tuple(x.shape), dtype, random is not None, indices)
         return _compiled(backend, _forward, *recipe).run({"x": x}, random)
 
     def backward(
@@ -56,9 +64,9 @@ class Pooler(NamedTuple):
         return _compiled(backend, _backward, *recipe).run(arrays, random)["dx"]
 
 
-def scatter(backend: Backend, x: Any, indices: Any, plane: Shape) -> Any:
+def scatter(backend: Backend, x: Any, indices: Any, plane: Shape, dtype: Any) -> Any:
     """Adds each value to the cell of `plane` that its index names. Indices must be in range."""
-    compiled = _compiled(backend, _scatter, tuple(x.shape), x.dtype, plane)
+    compiled = _compiled(backend, _scatter, tuple(x.shape), dtype, plane)
     return compiled.run({"x": x, "indices": indices}, None)["y"]
 
 
@@ -74,7 +82,8 @@ class _Compiled:
     def run(self, arrays: Mapping[str, Any], random: Array | None) -> dict[str, Any]:
         x = arrays["x"]
         if x.shape[0] == 0:  # Made from x, so that the results are on its device.
-            results = {name: x.astype(buffer.dtype) for name, buffer in self.outputs.items()}
+            with on_device_of(x):
+                results = {name: x.astype(buffer.dtype) for name, buffer in self.outputs.items()}
         else:
             with enough_memory("pooling"):
                 results = self._run(arrays, random)

@@ -175,7 +175,8 @@ def max_unpool(
 
     indices = _accept("max_unpool: indices", indices, call.backend)
     _check_indices(indices, x.shape, plane)
-    return call.outward(eager.scatter(call.backend, call.x, call.inward(indices), plane))
+    y = eager.scatter(call.backend, call.x, call.inward(indices), plane, call.dtype)
+    return call.outward(y)
 
 
 class _Call:
@@ -199,9 +200,8 @@ class _Call:
         self.channels_first = data_format == "channels_first" and self.has_channels
         if 0 in self.shape[self.has_batch :]:
             raise ShapeError(f"{name}: only the batch may be empty, got shape {self.shape}")
-        dtype = _computed_type(x.dtype)
-        with on_device_of(x):
-            self.x = self.inward(x if x.dtype == dtype else x.astype(dtype))
+        # The backend converts x, since only it keeps a borrowed array alive until a GPU is done.
+        self.x, self.dtype = self.inward(x), _computed_type(x.dtype)
 
     def inward(self, x: Any) -> Any:
         x = x.reshape(*(1,) * (not self.has_batch), *x.shape, *(1,) * (not self.has_channels))
@@ -238,7 +238,8 @@ class _Call:
 
     def pool(self, layer: Any, return_indices: bool = False) -> Any:
         return_indices = arguments.flag(self.name, "return_indices", return_indices)
-        results = eager.Pooler.of(layer).forward(self.backend, self.x, indices=return_indices)
+        pooler = eager.Pooler.of(layer)
+        results = pooler.forward(self.backend, self.x, dtype=self.dtype, indices=return_indices)
         y = self.outward(results["y"])
         return (y, self.outward(results["indices"])) if return_indices else y
 

@@ -56,6 +56,12 @@ class CupyBackend(Backend):
             return None
         cupy = self.device.cupy
         with self.device.selected():
+            # Waiting for such a stream would draw ours, which all networks share, into the capture.
+            if cupy.cuda.get_current_stream().is_capturing():
+                raise BackendError(
+                    "the current stream is being captured as a CUDA graph, which the cupy backend "
+                    "cannot join: call it outside the capture"
+                )
             try:
                 adopted = array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
             except (BufferError, NotImplementedError, TypeError) as error:

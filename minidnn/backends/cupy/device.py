@@ -81,7 +81,7 @@ class Device:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Make our stream current too, for one thread at a time."""
-        with self.selected(), self._lock, self.stream:
+        with self.selected(), self._lock, self._current(self.stream):
             yield
 
     @contextmanager
@@ -103,7 +103,7 @@ class Device:
     def called_from(self, stream: int) -> Iterator[None]:
         """Make another library's stream, given by its address, the caller's stream."""
         foreign = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
-        with self.selected(), self.cupy.cuda.Stream.from_external(foreign):
+        with self.selected(), self._current(self.cupy.cuda.Stream.from_external(foreign)):
             yield
 
     def kernel(self, name: str) -> Any:
@@ -130,7 +130,8 @@ class Device:
 
     def capture(self, calls: Sequence[Callable[[], None]]) -> Any:
         """Record launches as a graph. Nothing runs, and our stream stays usable meanwhile."""
-        with self.cupy.cuda.Stream(non_blocking=True) as recorder:
+        recorder = self.cupy.cuda.Stream(non_blocking=True)
+        with self._current(recorder):
             recorder.begin_capture()
             try:
                 for call in calls:
@@ -164,6 +165,16 @@ class Device:
         for at, data in flat:
             for start in range(0, data.size, UPLOAD_BYTES):
                 self._upload_together(block, [(at + start, data[start : start + UPLOAD_BYTES])])
+
+    @contextmanager
+    def _current(self, stream: Any) -> Iterator[None]:
+        """By itself, `with stream` would forget a stream that the caller chose with `use()`."""
+        previous = self.cupy.cuda.get_current_stream()
+        try:
+            with stream:
+                yield
+        finally:
+            previous.use()
 
     def _upload_together(self, block: Any, pieces: Sequence[tuple[int, Array]]) -> None:
         start, stop = pieces[0][0], pieces[-1][0] + pieces[-1][1].size

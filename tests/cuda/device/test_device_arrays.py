@@ -69,6 +69,28 @@ def test_forward_and_backward_on_a_stream_of_the_callers():
     assert_array_equal(dx, net.backward(dy))
 
 
+def test_a_stream_chosen_with_use_stays_current():
+    net, stream = tiny_cnn("cupy"), cupy.cuda.Stream(non_blocking=True)
+    with cupy.cuda.Stream.null:
+        stream.use()
+        y = net.predict(cupy.asarray(X))
+        assert cupy.cuda.get_current_stream() is stream
+        assert_array_equal(fetched(y), net.predict(X))
+
+
+def test_a_stream_that_is_being_captured_is_refused():
+    net = tiny_cnn("cupy")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.asarray(X)
+        stream.begin_capture()
+        try:
+            with pytest.raises(nn.BackendError, match="being captured"):
+                net.predict(x)
+        finally:
+            stream.end_capture()
+        assert_array_equal(fetched(net.predict(x)), net.predict(X))
+
+
 def test_a_dlpack_array_may_be_on_another_stream_and_dropped_at_once():
     net, stream = tiny_cnn("cupy"), cupy.cuda.Stream(non_blocking=True)
     with stream:
@@ -76,6 +98,15 @@ def test_a_dlpack_array_may_be_on_another_stream_and_dropped_at_once():
     result = net.predict(foreign)
     del foreign
     assert_array_equal(fetched(result), net.predict(X))
+
+
+def test_functional_converts_a_dlpack_array_that_is_dropped_at_once():
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        foreign = Foreign(cupy.asarray(X), stream)
+    result = nn.functional.max_pool(foreign, 2, backend="cupy")
+    del foreign
+    expected = nn.functional.max_pool(X, 2, backend="numpy")
+    assert_array_equal(fetched(result), expected, strict=True)
 
 
 def test_a_wrong_shape_or_type_is_refused():

@@ -66,7 +66,8 @@ def raise_late_faults():
 class _Thread(threading.local):
     def __init__(self):
         self.devices = [0]
-        self.streams = [[stream] for stream in _default_streams]
+        self.streams = list(_default_streams)
+        self.entered = [[stream] for stream in _default_streams]
 
 
 def current_device():
@@ -74,7 +75,7 @@ def current_device():
 
 
 def get_current_stream():
-    return _thread.streams[current_device()][-1]
+    return _thread.streams[current_device()]
 
 
 def stream_at(ptr):
@@ -118,20 +119,30 @@ class Stream:
     def from_external(other):
         return stream_at(other.__cuda_stream__()[1])
 
-    def __enter__(self):
+    def use(self):
         self._check_device()
-        _thread.streams[self.device_id].append(self)
+        _thread.streams[self.device_id] = self
+        return self
+
+    def __enter__(self):
+        _thread.entered[self.device_id].append(self.use())
         return self
 
     def __exit__(self, *_):
-        _thread.streams[self.device_id].pop()
+        """As in CuPy, this returns to the enclosing `with`, and forgets any `use` since."""
+        entered = _thread.entered[self.device_id]
+        entered.pop()
+        _thread.streams[self.device_id] = entered[-1]
 
     def _check_device(self):
         if self.device_id != current_device():
             raise Misuse(f"a stream of GPU {self.device_id} is used on GPU {current_device()}")
 
+    def is_capturing(self):
+        return self._captured is not None
+
     def refuse_capture(self, what):
-        if self._captured is not None:
+        if self.is_capturing():
             raise Misuse(f"{what} is not allowed during capture")
 
     def follows(self, work):
@@ -191,7 +202,7 @@ class Stream:
         return Graph(launches)
 
     def launch(self, launch, turn):
-        if self._captured is not None:
+        if self.is_capturing():
             self._captured.append(launch)
         else:
             with lock:
