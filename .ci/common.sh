@@ -10,6 +10,8 @@ side_by_side=(--numprocesses=logical --maxprocesses=4 --dist=worksteal)
 kernel_tests=(tests/avx/test_kernels.py tests/pooling/test_recorded_cases.py)
 
 export PIP_QUIET=2 MINIDNN_FORBID_SKIPS=1
+# Hundreds of tests start a Python, and each would compile the package anew.
+unset PYTHONDONTWRITEBYTECODE
 # Test processes already fill the cores. OMP_NUM_THREADS would turn off our own threads too.
 export MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 

@@ -10,7 +10,7 @@ leave_out() {
 build_sanitized() {
     grep -qw avx512dq /proc/cpuinfo || leave_out avx512
     # Without forced inlining, a kernel is instrumented once and not once for each tile size.
-    CC=gcc build_copy -O1 -g1 -Dalways_inline=unused -Wno-psabi "${left_out[@]}" "$@"
+    CC=gcc build_copy -O1 -g1 -Dalways_inline=unused "${left_out[@]}" "$@"
 }
 
 # Takes the sanitizer's library, and then pytest's arguments.

@@ -15,7 +15,7 @@ STRICT = os.environ.get("MINIDNN_BUILD") == "strict"
 # No -march=native: the instruction set is chosen at run time. No -ffast-math: NaN must survive.
 FLAGS = ["-std=gnu11", "-O2", "-ftree-vectorize", "-g0", "-ffp-contract=fast", "-fno-math-errno"]
 FLAGS += ["-fno-strict-aliasing", "-fno-wrapv", "-pthread"]
-FLAGS += ["-Wall", "-Wextra", "-Werror", "-DMINIDNN_WIDE"] if STRICT else []
+FLAGS += ["-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-DMINIDNN_WIDE"] if STRICT else []
 EXTRA_FLAGS = shlex.split(os.environ.get("MINIDNN_FLAGS", ""))
 
 ffi = FFI()

@@ -7,8 +7,10 @@
 #include <string.h>
 
 // Loops in an inlined function unroll when their bounds are constants: C's stand-in for templates.
+#ifndef INLINE
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #ifdef USE_DOUBLE
 typedef double real;
