@@ -46,13 +46,16 @@ def test_the_environment_forces_a_variant():
     assert "'mmx'" in refused.stderr
 
 
-def test_a_variant_that_was_never_tested_is_not_chosen(monkeypatch):
+def test_the_widest_automatic_variant_is_chosen(monkeypatch):
     from minidnn.backends.avx import native
 
-    usable = {**variants(), "avx512": None}
+    usable = variants()
     monkeypatch.setattr(native, "variants", lambda: usable)
     monkeypatch.delenv("MINIDNN_ISA", raising=False)
-    assert native.Kernels(None).name in ("avx2", "neon", "portable")
+    # "wide" is there only for tests.
+    for name in sorted(set(usable) - {"wide"}, key=lambda name: -usable[name].lanes):
+        assert native.Kernels(None).name == name
+        del usable[name]
 
 
 def test_float64_networks_are_refused_by_name():

@@ -86,7 +86,8 @@ def test_the_families_reach_every_fast_kernel(variant):
     for family in fast_paths.FAMILIES:
         for seed in SEEDS:
             reached |= fast_paths.kernels_of(fast_paths.build(family, seed, avx), 3)
-    fast = {"conv_pool", "depthwise", "depthwise_grad", "winograd", "winograd_grad"}
+    fast = {"conv_pool2", "conv_pool4", "conv_pool4_narrow"}
+    fast |= {"depthwise", "depthwise_grad", "winograd", "winograd_grad"}
     fast |= {"sparse_grad_weights", "sparse_grad_data", "norm", "norm_grad", "conv", "conv_grad"}
     fast |= {"depthwise3x3", "depthwise3x3_grad"}
     assert reached >= fast | ({"quad_grad_weights"} if avx.kernels.lanes >= 8 else set())
@@ -98,10 +99,10 @@ def test_fusion_can_be_switched_off():
     assert fast_paths.kernels_of(net, 3) <= plain | {"pool", "pool_grad"}
 
 
-@pytest.mark.parametrize("family", [fast_paths.first_layer, fast_paths.pooled, fast_paths.signal])
-def test_ties_go_to_the_first_cell(avx, family):
+@pytest.mark.parametrize("name", ["first_layer", "pooled", "signal", "narrow", "pairs"])
+def test_ties_go_to_the_first_cell(avx, name):
     """Small whole numbers make every sum exact, and most windows tie."""
-    rng = np.random.default_rng(0)
+    rng, family = np.random.default_rng(0), getattr(fast_paths, name)
     ours, theirs = (fast_paths.build(family, 1, backend) for backend in (avx, "numpy"))
     weights = [rng.integers(-1, 2, w.shape) for w in ours.get_weights()]
     ours.set_weights(weights)

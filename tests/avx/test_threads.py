@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from support import fast_paths
 
 import minidnn as nn
 from minidnn import threads
+from minidnn.backends.avx import AvxBackend
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +113,21 @@ def test_heavy_stages_leave_work_for_many_threads(batch, least):
     ]
     assert len(heavy) >= 2
     assert min(heavy) >= least
+
+
+@pytest.mark.parametrize(("shape", "window"), [((40, 40, 32), (2, 2)), ((5, 18, 18, 24), (2, 1, 3))])
+def test_one_image_is_cut_up_from_padding_to_result(shape, window):
+    kind = nn.Conv2D if len(window) == 2 else nn.Conv3D
+    ours, theirs = (
+        nn.Sequential([kind(8, window, padding=2)], shape, backend)
+        for backend in (AvxBackend(isolated=True), "numpy")
+    )
+    schedule = ours._engine.compile(ours._engine.lowering(1).predict()).schedule
+    stages = schedule.stages[schedule.setup_stages :]
+    assert [call.kernel for stage in stages for call in stage.others] == ["pad", "conv"]
+    assert all(map(schedule.is_worth_sharing, stages))
+    x = np.random.default_rng(0).normal(size=(1, *shape))
+    assert_allclose(ours.predict(x), theirs.predict(x), atol=1e-5)
 
 
 @pytest.mark.parametrize(

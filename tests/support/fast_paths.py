@@ -29,6 +29,16 @@ def first_layer(rng):
     return image(rng, (1, 4), (12, 34)), [first, *relu_and_pool(rng)]
 
 
+def narrow(rng):
+    first = conv(rng, tuple(rng.integers(2, 6, 2)), filters=(1, rng.choice([3, 5, 9])))
+    return image(rng, (1, 2), (12, 34)), [first, *relu_and_pool(rng)]
+
+
+def pairs(rng):
+    pool = nn.MaxPool2D([(1, 2), (2, 1)][rng.integers(2)])
+    return image(rng, (1, 8)), [conv(rng, (2, 3), filters=(3, 80)), *relu_and_pool(rng, pool)]
+
+
 def pooled(rng):
     return image(rng, (4, 8)), [conv(rng, (2, 4), filters=(3, 80)), *relu_and_pool(rng)]
 
@@ -101,7 +111,7 @@ def dense(rng):
 
 FAMILIES = [
     *(direct, first_layer, pooled, wider_pool, overlapping_pool, separable, grouped, residual),
-    *(winograd, winograd_5x5, winograd_pooled, sliding, signal, volume, dense),
+    *(winograd, winograd_5x5, winograd_pooled, sliding, signal, volume, dense, narrow, pairs),
 ]
 
 

@@ -13,7 +13,7 @@ from minidnn.backends.avx.calls import Emitter, divide_up, group_size, round_up,
 from minidnn.backends.avx.fused import Fused
 from minidnn.backends.avx.geometry import Frame, Reaches
 from minidnn.backends.avx.normalization import fold_norm, sum_channels
-from minidnn.buffers import Buffer, Shape, row_major_strides
+from minidnn.buffers import Array, Buffer, Shape, row_major_strides
 
 # Weights past this many elements are not worth streaming through the cache for a few rows.
 LARGE_WEIGHTS = 1 << 18
@@ -61,6 +61,11 @@ class Filters(NamedTuple):
         same = x.shape == y.shape and x.shape[1] == 1 and window == ops.Window(before=(0, 1, 1))
         return self.depthwise and self.kernel == (1, 3, 3) and same
 
+    def fit_twice(self, origins: Array, lanes: int) -> bool:
+        """Whether one vector can hold two rows, whose windows start at neighbouring floats."""
+        are_neighbours = bool((origins[1::2] - origins[::2] == 1).all())
+        return are_neighbours and self.groups == 1 and 2 * self.columns <= lanes
+
     def suit_winograd(self, y: Buffer, window: ops.Window, lanes: int) -> bool:
         plain = self.groups == 1 and not self.depthwise and window[:2] == ops.Window()[:2]
         return plain and winograd.pays(self.kernel, y.shape[1:4], self.depth, self.columns, lanes)
@@ -71,7 +76,7 @@ def pools_in_registers(conv: ops.Conv, pool: ops.Pool, lanes: int) -> bool:
     if pool.reducer != "max" or pool.x.shape != conv.y.shape or filters.depthwise:
         return False
     direct = not filters.suit_winograd(conv.y, conv.window, lanes)
-    return direct and geometry.quads(pool.tables) is not None
+    return direct and geometry.small_windows(pool.tables) is not None
 
 
 def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
@@ -103,9 +108,11 @@ def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
         fields = {**shared, **filters.fields(frame, reaches), "packed": weights}
         origins, outs = frame.origins(reaches), geometry.positions(reaches, y.shape[1:])
         kernel, cells = "depthwise" if filters.depthwise else "conv", None
-        if fused.pool and (quads := geometry.quads(fused.pool.tables)) is not None:
-            kernel, cells, fields["indices"] = "conv_pool", quads.ravel(), fused.pool.indices
-            origins, outs = origins[cells], np.arange(cells.size) // 4 * y.shape[-1]
+        if fused.pool and (windows := geometry.small_windows(fused.pool.tables)) is not None:
+            size, cells, fields["indices"] = windows.shape[1], windows.ravel(), fused.pool.indices
+            origins, outs = origins[cells], np.arange(cells.size) // size * y.shape[-1]
+            narrow = size == 4 and filters.fit_twice(origins, emitter.lanes)
+            kernel = f"conv_pool{size}{'_narrow' * narrow}"
         fields["x"] = frame.fill(emitter, x)
         out_stride = emitter.per_sample(fused.y)
         fields["rows"] = geometry.rows(emitter, origins, frame.size, outs, out_stride, cells)

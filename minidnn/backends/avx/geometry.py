@@ -133,7 +133,8 @@ class Frame(NamedTuple):
                 for name, (depth, height, width, *_) in sizes.items()
             }
             fields.update(x=x, y=y, y_stride=self.size)
-            emitter.call("pad", "Pad", "y", fields, cycles=2 * emitter.vectors(y), cheap=True)
+            how = {"cycles": 2 * emitter.vectors(y), "parts": math.prod(self.inner[:2])}
+            emitter.call("pad", "Pad", "y", fields, **how, cheap=True)
         return emitter.padded[x.identity, self]
 
 
@@ -142,19 +143,20 @@ def positions(reaches: Reaches, shape: Shape) -> Array:
     return product([reach.positions for reach in reaches], row_major_strides(shape))
 
 
-def quads(tables: Buffer) -> Array | None:
-    """(windows, 4) flat positions, if a pool's windows have four cells each and share none."""
+def small_windows(tables: Buffer, sizes: Sequence[int] = (2, 4)) -> Array | None:
+    """(windows, cells) flat positions, if a pool's windows all have one of `sizes` and are apart."""
     if tables.storage.data is None:
         return None
     connections = Connections.unpack(tables.storage.data)
     axes = connections.axes
     even = all(np.ptp(axis.out2in.counts) == 0 and axis.in2out.counts.max() <= 1 for axis in axes)
-    if not even or math.prod(axis.out2in.counts[0] for axis in axes) != 4:
+    size = math.prod(axis.out2in.counts[0] for axis in axes)
+    if not even or size not in sizes:
         return None
     lists = [axis.out2in.cells.reshape(axis.outputs, -1) for axis in axes]
     cells = product(lists, row_major_strides(connections.input_shape))
     by_axis = cells.reshape([length for cells in lists for length in cells.shape])
-    return by_axis.transpose(0, 2, 4, 1, 3, 5).reshape(-1, 4)
+    return by_axis.transpose(0, 2, 4, 1, 3, 5).reshape(-1, size)
 
 
 def rows(

@@ -10,7 +10,7 @@ from typing import Any
 from minidnn.errors import BackendError
 
 # Best first. A variant joins this list once it has passed the tests on hardware or an emulator.
-AUTOMATIC = ("avx2", "neon", "portable")
+AUTOMATIC = ("avx512", "avx2", "neon", "portable")
 
 
 def _extension() -> Any:

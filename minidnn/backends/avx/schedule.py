@@ -20,6 +20,9 @@ from minidnn.buffers import Buffer, Space, Storage
 PART_CYCLES = 25_000
 # What it costs, per byte, when a sample's values cross from one core's cache to another's.
 CROSSING_CYCLES = 0.6
+# A lone sample's calls are halved from this cost on. Its bytes count towards it, because halves
+# stay in their cores' caches from call to call, and an uncut call would have to fetch one.
+HALVED_CYCLES, CYCLES_PER_BYTE = 12_000, 0.15
 # The activations that a task keeps in flight should fit in the second-level cache.
 PASS_BYTES = 256 << 10
 
@@ -85,7 +88,8 @@ class Schedule:
                 yield from (Task(index, 1, *group, group[2], part, parts) for part in range(parts))
 
     def is_worth_sharing(self, stage: Stage) -> bool:
-        return sum(map(self._cycles, stage.calls)) >= 2 * PART_CYCLES
+        is_cut = any(self._parts(call) > 1 for call in stage.others)
+        return is_cut or sum(map(self._cycles, stage.calls)) >= 2 * PART_CYCLES
 
     def _cycles(self, call: Call) -> float:
         return call.cycles * (self.batch if _is_batched(call) else 1)
@@ -93,11 +97,16 @@ class Schedule:
     def _parts(self, call: Call) -> int:
         if not _is_grouped(call):
             return max(int(min(self._cycles(call) // PART_CYCLES, call.parts, GROUPS)), 1)
-        # Cutting samples apart ends a chain, which only a very small batch makes up for.
-        least = PART_CYCLES * (1 if self.batch == 1 else 40)
-        moved = sum(buffer.storage.nbytes for buffer in call.reads + call.writes if buffer.batched)
-        spare = call.cycles - CROSSING_CYCLES * moved / self.batch
-        parts = int(min(spare // least, call.parts, GROUPS // self.batch))
+        buffers = call.reads + call.writes
+        if self.batch == 1:
+            touched = sum(_bytes(item) for item in buffers if item.batched or _is_weights(item))
+            cost = call.cycles + CYCLES_PER_BYTE * touched
+            wanted = max(cost // PART_CYCLES, 2 * (cost >= HALVED_CYCLES))
+        else:
+            # Cutting samples apart ends a chain, which only a very small batch makes up for.
+            moved = sum(item.storage.nbytes for item in buffers if item.batched) / self.batch
+            wanted = (call.cycles - CROSSING_CYCLES * moved) // (40 * PART_CYCLES)
+        parts = int(min(wanted, call.parts, GROUPS // self.batch))
         return max(parts - parts % 2, 1)
 
     def _arrange(self, steps: Sequence[Step]) -> list[Stage]:
@@ -158,7 +167,7 @@ class Schedule:
         storages = replace(stage, others=[]).storages()
         per_sample = sum(item.nbytes for item in storages if item.batched) // self.batch
         buffers = {item for call in stage.chain for item in call.reads + call.writes}
-        weights = sum(item.size * item.dtype.itemsize for item in buffers if _is_weights(item))
+        weights = sum(_bytes(item) for item in buffers if _is_weights(item))
         size = group_size(self.batch)
         fitting = min(max(max(PASS_BYTES, 2 * weights) // max(per_sample, 1), 1), size)
         return divide_up(size, divide_up(size, fitting))
@@ -203,6 +212,10 @@ def _is_weights(buffer: Buffer) -> bool:
     return (
         not storage.batched and storage.space is Space.TEMPORARY and type(storage) is not PerThread
     )
+
+
+def _bytes(buffer: Buffer) -> int:
+    return buffer.size * buffer.dtype.itemsize
 
 
 def _overlap(a: Buffer, b: Buffer) -> bool:

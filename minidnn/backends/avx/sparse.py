@@ -26,7 +26,7 @@ def sparse_gradient(emitter: Emitter, op: SparseGrad) -> None:
     if isinstance(op.conv, ops.ConvGradData):
         _data_gradient(emitter, op, op.conv)
         return
-    quads = geometry.quads(op.tables)
+    quads = geometry.small_windows(op.tables, sizes=[4])
     # Quads need a shuffle within vectors, which only the wide variants have.
     suits_quads = op.conv.x.shape[-1] <= 3 and emitter.lanes >= 8
     if suits_quads and quads is not None and _are_alike(quads, op.conv.dy):

@@ -82,21 +82,31 @@ INLINE void zero_row(float *to, const float *stop) {
         store_part(to, splat(0), stop - to);
 }
 
-KERNEL(pad, PadArguments) {
-    const float *x = a->x;
-    ptrdiff_t length = a->shape[2];
-    for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
-        float *y = a->y + sample * a->y_stride, *done = y;
-        for (ptrdiff_t d = a->before[0]; d < a->before[0] + a->shape[0]; d++)
-            for (ptrdiff_t h = a->before[1]; h < a->before[1] + a->shape[1]; h++, x += length) {
-                float *row = y + (d * a->padded[1] + h) * a->padded[2] + a->before[2];
-                zero_row(done, row);
-                for (ptrdiff_t at = 0; at < length; at += LANES)
-                    store_part(row + at, load_part(x + at, length - at), length - at);
-                done = row + length;
-            }
-        zero_row(done, y + a->y_stride);
+// Each row of x brings the zeros before it, and the last also those after it.
+INLINE void pad_rows(const PadArguments *a, const float *x, float *y, Range rows) {
+    ptrdiff_t length = a->shape[2], height = a->shape[1];
+    ptrdiff_t line = a->padded[2], between_planes = (a->padded[1] - height) * line;
+    ptrdiff_t d = rows.start / height, h = rows.start % height;
+    float *row = y + ((a->before[0] + d) * a->padded[1] + a->before[1] + h) * line + a->before[2];
+    float *done = rows.start ? row - (h ? line : line + between_planes) + length : y;
+    x += rows.start * length;
+    for (ptrdiff_t index = rows.start; index < rows.stop; index++, x += length, row += line) {
+        zero_row(done, row);
+        for (ptrdiff_t at = 0; at < length; at += LANES)
+            store_part(row + at, load_part(x + at, length - at), length - at);
+        done = row + length;
+        if (++h == height)
+            h = 0, row += between_planes;
     }
+    if (rows.stop == a->shape[0] * height)
+        zero_row(done, y + a->y_stride);
+}
+
+KERNEL(pad, PadArguments) {
+    ptrdiff_t rows = (ptrdiff_t)a->shape[0] * a->shape[1];
+    Range own = share(job, rows, 1);
+    for (ptrdiff_t sample = 0; sample < job->samples && own.start < own.stop; sample++)
+        pad_rows(a, a->x + sample * rows * a->shape[2], a->y + sample * a->y_stride, own);
 }
 
 // In the order of the groups of samples, which the thread count does not change.

@@ -41,7 +41,8 @@ typedef struct {
     vec bias[2];
 } Panel;
 
-typedef enum { DENSE, DEPTHWISE, POOLED } ConvKind;
+// A pooled kind is the number of cells in the pool's windows.
+typedef enum { DENSE, DEPTHWISE, PAIRS = 2, QUADS = 4 } ConvKind;
 
 INLINE void store_tile(int rows, int vectors, Tile tile, const ConvArguments *a, const int *out,
                        ptrdiff_t at, int width) {
@@ -67,27 +68,24 @@ INLINE void store_tile(int rows, int vectors, Tile tile, const ConvArguments *a,
             store_part(y + out[r] + v * LANES, tile[r][v], lanes_of(v, vectors, width));
 }
 
-// Reduces each four rows to one, and stores it with the winner's position.
-INLINE void store_pooled(int rows, int vectors, Tile tile, const ConvArguments *a, ptrdiff_t row,
-                         const Panel *panel) {
-    UNROLL for (int r = 0; r < rows; r += 4) UNROLL for (int v = 0; v < vectors; v++) {
+// Reduces each window's rows to one, and stores it with the winner's position.
+INLINE void store_pooled(int rows, int vectors, int cells, Tile tile, const ConvArguments *a,
+                         ptrdiff_t row, const Panel *panel) {
+    UNROLL for (int r = 0; r < rows; r += cells) UNROLL for (int v = 0; v < vectors; v++) {
         ptrdiff_t at = panel->at + a->rows.out[row + r] + v * LANES;
         int lanes = lanes_of(v, vectors, panel->width);
         vec best = tile[r][v];
         if (a->indices) {
             const int *positions = a->rows.extra + row + r;
             ivec winner = splat_int(positions[0]);
-            UNROLL for (int tap = 1; tap < 4; tap++) {
-                ivec wins = beats(tile[r + tap][v], best);
-                best = choose(wins, tile[r + tap][v], best);
-                winner = choose_int(wins, splat_int(positions[tap]), winner);
+            UNROLL for (int tap = 1; tap < cells; tap++) {
+                vec value = tile[r + tap][v];
+                winner = if_beats(value, best, splat_int(positions[tap]), winner);
+                best = (vec)if_beats(value, best, (ivec)value, (ivec)best);
             }
             store_indices(a->indices + at, winner, lanes);
         } else {
-            // at_least keeps a NaN in `best`; a set mask is itself a NaN, which covers the rest.
-            vec b = tile[r + 1][v], c = tile[r + 2][v], d = tile[r + 3][v];
-            best = at_least(at_least(best, b), at_least(c, d));
-            best = (vec)((ivec)best | (b != b) | (c != c) | (d != d));
+            UNROLL for (int tap = 1; tap < cells; tap++) best = larger(best, tile[r + tap][v]);
         }
         if (a->epilogue.clamps)
             best = within(best, a->epilogue.low, a->epilogue.high);
@@ -123,8 +121,8 @@ INLINE void conv_tiles(int rows, int vectors, ConvKind kind, const ConvArguments
         else
             multiply(rows, vectors, tile, panel->x, a->rows.in + at, a->steps, a->depth,
                      panel->packed, vectors * LANES);
-        if (kind == POOLED)
-            store_pooled(rows, vectors, tile, a, at, panel);
+        if (kind >= PAIRS)
+            store_pooled(rows, vectors, kind, tile, a, at, panel);
         else
             store_tile(rows, vectors, tile, a, a->rows.out + at, panel->at, panel->width);
         at += rows;
@@ -132,19 +130,27 @@ INLINE void conv_tiles(int rows, int vectors, ConvKind kind, const ConvArguments
     *row = at;
 }
 
+// A tile holds whole windows: as many as fit, and at the end one.
+INLINE void pooled_tiles(int vectors, ConvKind kind, const ConvArguments *a, const Panel *panel,
+                         ptrdiff_t *row, ptrdiff_t stop) {
+    int cells = kind, most = (vectors == 2 ? WIDE_ROWS : MAX_ROWS) / cells * cells;
+    if (most > cells && stop - *row >= most)
+        conv_tiles(most, vectors, kind, a, panel, row, stop);
+    else
+        conv_tiles(cells, vectors, kind, a, panel, row, stop);
+}
+
 INLINE void conv_panel(ConvKind kind, const ConvArguments *a, const Panel *panel, ptrdiff_t row,
                        ptrdiff_t stop) {
     int vectors = panel_vectors(panel->width);
     while (row < stop) {
-        if (kind != POOLED) {
+        if (kind < PAIRS) {
             WITH_TILE(conv_tiles, tile_rows(stop - row, vectors), vectors, kind, a, panel, &row,
                       stop)
         } else if (vectors == 2) {
-            conv_tiles(4, 2, kind, a, panel, &row, stop);
-        } else if (stop - row >= 8) {
-            conv_tiles(8, 1, kind, a, panel, &row, stop);
+            pooled_tiles(2, kind, a, panel, &row, stop);
         } else {
-            conv_tiles(4, 1, kind, a, panel, &row, stop);
+            pooled_tiles(1, kind, a, panel, &row, stop);
         }
     }
 }
@@ -173,8 +179,10 @@ INLINE void convolve(ConvKind kind, const ConvArguments *a, const Job *job) {
 }
 
 KERNEL(conv, ConvArguments) { convolve(DENSE, a, job); }
-KERNEL(conv_pool, ConvArguments) { convolve(POOLED, a, job); }
+KERNEL(conv_pool2, ConvArguments) { convolve(PAIRS, a, job); }
+KERNEL(conv_pool4, ConvArguments) { convolve(QUADS, a, job); }
 // May read up to a vector past the last channel of x.
 KERNEL(depthwise, ConvArguments) { convolve(DEPTHWISE, a, job); }
 
-#define CONV_KERNELS NAMED(pack), NAMED(conv), NAMED(conv_pool), NAMED(depthwise)
+#define CONV_KERNELS                                                                               \
+    NAMED(pack), NAMED(conv), NAMED(conv_pool2), NAMED(conv_pool4), NAMED(depthwise)

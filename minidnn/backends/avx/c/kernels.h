@@ -20,6 +20,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "depthwise.h"
 #include "losses.h"
 #include "maps.h"
+#include "narrow.h"
 #include "norm.h"
 #include "pooling.h"
 #include "quads.h"
@@ -34,7 +35,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 
 static const NamedKernel kernels[] = {
     ARRAY_KERNELS,  CONV_KERNELS,   CONV_GRAD_KERNELS, DEPTHWISE_KERNELS, LOSS_KERNELS,
-    MAP_KERNELS,    NORM_KERNELS,   POOLING_KERNELS,   QUAD_KERNELS,      RANDOM_KERNELS,
-    SPARSE_KERNELS, UPDATE_KERNELS, WINOGRAD_KERNELS,  {NULL, NULL},
+    MAP_KERNELS,    NARROW_KERNELS, NORM_KERNELS,      POOLING_KERNELS,   QUAD_KERNELS,
+    RANDOM_KERNELS, SPARSE_KERNELS, UPDATE_KERNELS,    WINOGRAD_KERNELS,  {NULL, NULL},
 };
 const Variant VARIANT = {VARIANT_NAME, LANES, kernels};

@@ -81,9 +81,8 @@ INLINE void pool_max(int vectors, const Spot *s) {
     EACH_TAP(window, s->tables)
         EACH(v) {
             vec value = read_at(s->a->source, s, CELL, v);
-            ivec wins = beats(value, best[v]);
-            best[v] = choose(wins, value, best[v]);
-            winner[v] = choose_int(wins, splat_int(CELL), winner[v]);
+            winner[v] = if_beats(value, best[v], splat_int(CELL), winner[v]);
+            best[v] = (vec)if_beats(value, best[v], (ivec)value, (ivec)best[v]);
         }
     write_spot(vectors, s, best);
     if (s->a->indices)

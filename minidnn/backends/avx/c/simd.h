@@ -28,6 +28,14 @@ INLINE ivec splat_int(lane_int value) { return value + (ivec){0}; }
 INLINE vec load(const real *from) { return *(const loose_vec *)from; }
 INLINE void store(real *to, vec value) { *(loose_vec *)to = value; }
 
+// Two floats, in turns.
+INLINE vec splat_two(const float *from) {
+    typedef uint64_t twos __attribute__((vector_size(sizeof(vec))));
+    uint64_t two;
+    memcpy(&two, from, sizeof two);
+    return (vec)(two + (twos){0});
+}
+
 INLINE ivec lane_numbers(void) {
     ivec numbers = {0};
     UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
@@ -38,6 +46,7 @@ INLINE ivec lane_numbers(void) {
 //   choose(mask, a, b)     a where the mask is set, and b elsewhere
 //   at_least(v, low), at_most(v, high)    NaN in v stays NaN
 //   any(mask), square_root(v)
+//   permute(v, lanes)      v[lanes[lane]] in each lane
 //   pick(quad, cells)      quad[cells[lane]] in each lane, for cells from 0 to 3
 //   load_few(from, count), store_few(to, v, count)    for count < LANES; other lanes load as 0
 #if defined(USE_AVX512)
@@ -48,6 +57,7 @@ INLINE vec at_least(vec v, vec low) { return _mm512_max_ps(low, v); }
 INLINE vec at_most(vec v, vec high) { return _mm512_min_ps(high, v); }
 INLINE bool any(ivec mask) { return mask_bits(mask) != 0; }
 INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
+INLINE vec permute(vec v, ivec lanes) { return _mm512_permutexvar_ps((__m512i)lanes, v); }
 INLINE vec pick(const real *quad, ivec cells) {
     return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(quad)), (__m512i)cells);
 }
@@ -65,6 +75,7 @@ INLINE vec at_least(vec v, vec low) { return _mm256_max_ps(low, v); }
 INLINE vec at_most(vec v, vec high) { return _mm256_min_ps(high, v); }
 INLINE bool any(ivec mask) { return _mm256_movemask_ps((vec)mask) != 0; }
 INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
+INLINE vec permute(vec v, ivec lanes) { return _mm256_permutevar8x32_ps(v, (__m256i)lanes); }
 INLINE vec pick(const real *quad, ivec cells) {
     return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128 *)quad), (__m256i)cells);
 }
@@ -103,6 +114,11 @@ INLINE vec square_root(vec v) {
     for (int lane = 0; lane < LANES; lane++)
         v[lane] = (real)sqrt(v[lane]);
     return v;
+}
+INLINE vec permute(vec v, ivec lanes) {
+    vec moved = {0};
+    UNROLL for (int lane = 0; lane < LANES; lane++) moved[lane] = v[lanes[lane]];
+    return moved;
 }
 INLINE vec pick(const real *quad, ivec cells) {
     ivec odd = -(cells & 1);
@@ -150,7 +166,6 @@ INLINE vec within(vec v, real low, real high) {
     return at_most(at_least(v, splat(low)), splat(high));
 }
 INLINE vec where(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
-INLINE ivec choose_int(ivec mask, ivec a, ivec b) { return (ivec)choose(mask, (vec)a, (vec)b); }
 INLINE vec magnitude(vec v) { return (vec)((ivec)v & ~(ivec)splat((real)-0.0)); }
 INLINE vec with_sign_of(vec size, vec v) {
     return (vec)((ivec)size | ((ivec)v & (ivec)splat((real)-0.0)));
@@ -158,4 +173,18 @@ INLINE vec with_sign_of(vec size, vec v) {
 INLINE ivec is_finite(vec v) { return magnitude(v) < (real)INFINITY; }
 
 // Pooling's rule: the first maximum wins, and NaN propagates.
-INLINE ivec beats(vec v, vec best) { return (v > best) | (v != v); }
+#if defined(USE_AVX512)
+// The vector extensions would move each mask out of its register and back.
+INLINE __mmask16 is_number(vec v) { return _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q); }
+INLINE ivec if_beats(vec v, vec best, ivec yes, ivec no) {
+    __mmask16 loses = _mm512_mask_cmp_ps_mask(is_number(v), v, best, _CMP_NGT_UQ);
+    return (ivec)_mm512_mask_blend_epi32(loses, (__m512i)yes, (__m512i)no);
+}
+INLINE vec larger(vec best, vec v) { return _mm512_mask_max_ps(v, is_number(v), v, best); }
+#else
+INLINE ivec if_beats(vec v, vec best, ivec yes, ivec no) {
+    return (ivec)choose((v > best) | (v != v), (vec)yes, (vec)no);
+}
+// at_least keeps a NaN in `best`, and a set mask is itself a NaN.
+INLINE vec larger(vec best, vec v) { return (vec)((ivec)at_least(best, v) | (v != v)); }
+#endif
