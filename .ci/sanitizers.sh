@@ -3,12 +3,13 @@
 
 # Instrumented kernels compile slowly. Drops a variant of the copy; avx2 answers to its name.
 leave_out() {
-    rm "minidnn/backends/avx/c/variant_$1.c"
+    rm -f "minidnn/backends/avx/c/variant_$1.c"
     left_out+=("-D$1_variant=avx2_variant")
 }
 
 build_sanitized() {
-    grep -qw avx512dq /proc/cpuinfo || leave_out avx512
+    # One variant of 16 lanes is enough.
+    if grep -qw avx512dq /proc/cpuinfo; then leave_out wide; else leave_out avx512; fi
     # Without forced inlining, a kernel is instrumented once and not once for each tile size.
     CC=gcc build_copy -O1 -g1 -Dalways_inline=unused "${left_out[@]}" "$@"
 }

@@ -115,7 +115,9 @@ def test_heavy_stages_leave_work_for_many_threads(batch, least):
     assert min(heavy) >= least
 
 
-@pytest.mark.parametrize(("shape", "window"), [((40, 40, 32), (2, 2)), ((5, 18, 18, 24), (2, 1, 3))])
+@pytest.mark.parametrize(
+    ("shape", "window"), [((40, 40, 32), (2, 2)), ((5, 18, 18, 24), (2, 1, 3))]
+)
 def test_one_image_is_cut_up_from_padding_to_result(shape, window):
     kind = nn.Conv2D if len(window) == 2 else nn.Conv3D
     ours, theirs = (

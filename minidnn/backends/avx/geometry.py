@@ -144,7 +144,7 @@ def positions(reaches: Reaches, shape: Shape) -> Array:
 
 
 def small_windows(tables: Buffer, sizes: Sequence[int] = (2, 4)) -> Array | None:
-    """(windows, cells) flat positions, if a pool's windows all have one of `sizes` and are apart."""
+    """(windows, cells) flat positions, if a pool's windows are disjoint and of one such size."""
     if tables.storage.data is None:
         return None
     connections = Connections.unpack(tables.storage.data)

@@ -20,7 +20,8 @@ INLINE void narrow_tile(int windows, const ConvArguments *a, const Panel *panel,
     }
     for (const int *step = a->steps; step < a->steps + a->depth; step++, packed += LANES) {
         vec weights = doubled(load(packed));
-        UNROLL for (int r = 0; r < 2 * windows; r++) sums[r] += splat_two(from[r] + *step) * weights;
+        UNROLL for (int r = 0; r < 2 * windows; r++) sums[r] +=
+            splat_two(from[r] + *step) * weights;
     }
     UNROLL for (int window = 0; window < windows; window++) {
         Tile tile;
