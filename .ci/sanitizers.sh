@@ -27,3 +27,11 @@ assert os.path.samefile(native.__file__, '$extension'), 'not the sanitized build
     # Capturing file descriptors would swallow a sanitizer's last words.
     "${launch[@]}" -m pytest -q --capture=sys --backends avx "${@:2}"
 }
+
+# Takes tests. Each buffer gets an allocation of its own.
+test_addresses() {
+    enter_copy
+    build_sanitized -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+    export MINIDNN_ISOLATE=1 ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
+    sanitized_pytest libasan.so "${side_by_side[@]}" "$@"
+}

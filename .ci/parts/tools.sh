@@ -2,5 +2,6 @@
 need_packages g++ git
 python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv python3-dev
 python3 -m venv .venv
-# Compiling the extension is left to the parts that need it.
-CC=false "$tools/pip" install -r .ci/requirements.txt -e ".[test,images,plot,onnx,mpi,torch,cuda13]"
+# Compiling, C or bytecode, is left to the parts that need it.
+CC=false "$tools/pip" install --no-compile -r .ci/requirements.txt \
+    -e ".[test,images,plot,onnx,mpi,torch,cuda13]"
