@@ -10,6 +10,7 @@ import inspect
 import io
 import pkgutil
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -200,6 +201,17 @@ def test_which_changes_of_arguments_pass(new, compatible):
 )
 def test_a_broken_promise_is_noticed(line):
     assert not still_holds(line)
+
+
+def test_names_are_imported_on_first_use():
+    code = """
+import sys, minidnn
+assert not [name for name in sys.modules if name.startswith("minidnn.")]
+assert not hasattr(minidnn, "Conv4D") and "Conv2D" in dir(minidnn)
+from minidnn import *
+assert Conv2D is minidnn.layers.Conv2D and callable(gradient_check) and callable(load)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def record():

@@ -25,7 +25,9 @@ TIMED_IMPORT = """
 import time, numpy
 start = time.perf_counter()
 import minidnn
-print(time.perf_counter() - start)
+imported = time.perf_counter()
+minidnn.Sequential
+print(imported - start, time.perf_counter() - start)
 """
 
 
@@ -91,13 +93,18 @@ def _import_time(session: Session) -> Table:
         variables = environment(tuned_malloc=False) | {"PYTHONPYCACHEPREFIX": cache}
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
         command = [sys.executable, "-c", TIMED_IMPORT]
-        _compiling, *seconds = (
-            float(subprocess.check_output(command, env=variables, cwd=ROOT))
+        _compiling, *runs = (
+            map(float, subprocess.check_output(command, env=variables, cwd=ROOT).split())
             for _ in range(1 + (1 if session.quick else IMPORTS))
         )
+    bare, used = (statistics.median(seconds) * 1e3 for seconds in zip(*runs, strict=True))
     return Table(
         "Importing",
-        "In a new process, after NumPy, with bytecode cached.",
+        "In a new process, after NumPy, with bytecode cached. Modules load when a name is first "
+        "used, and `Sequential` needs nearly all of them.",
         ["statement", "ms", "aim"],
-        [["`import minidnn`", *at_most(statistics.median(seconds) * 1e3, IMPORT_AIM_MS)]],
+        [
+            ["`import minidnn`", *at_most(bare, IMPORT_AIM_MS)],
+            ["`import minidnn; minidnn.Sequential`", figure(used), ""],
+        ],
     )

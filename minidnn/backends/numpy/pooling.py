@@ -66,7 +66,14 @@ def _flat(x: Array) -> Array:
 
 
 def _masked(values: Array, keep: Array) -> Array:
-    return values if keep.all() else np.where(keep, values, 0)
+    if keep.all():
+        return values
+    if not np.isfinite(values).all():
+        return np.where(keep, values, 0)
+    # Much faster than np.where on a mask without a pattern. Adding 0 turns -0 into 0.
+    masked: Array = values * keep
+    masked += 0
+    return masked
 
 
 def _blocks(lists: Sequence[Lists], source: Shape) -> Iterator[tuple[slice, Array, Array]]:

@@ -24,6 +24,7 @@ INLINE void strided_row(StridedFunction function, const StridedArguments *s, con
         for (ptrdiff_t at = 0, b_stride = s->b_strides[last]; at < length; at += LANES) {
             ptrdiff_t left = length - at;
             vec v = load_row(a, a_stride, at, left);
+            prefetch_ahead(y + at);
             if (function == STRIDED_ADD)
                 v += load_row(b, b_stride, at, left);
             else if (function == STRIDED_MULTIPLY)

@@ -28,9 +28,10 @@ INLINE void copy(real *to, const real *from, ptrdiff_t count) {
 }
 
 // For arrays that a task meets for the first time, and walks in an order that hardware misses.
-INLINE void prefetch_ahead(const real *at) {
-    __builtin_prefetch((const void *)((uintptr_t)at + 4096));
+INLINE void prefetch_pages_ahead(const real *at, uintptr_t pages) {
+    __builtin_prefetch((const void *)((uintptr_t)at + pages * 4096));
 }
+INLINE void prefetch_ahead(const real *at) { prefetch_pages_ahead(at, 1); }
 
 // Share `part` of `parts` of [0, count), cut at multiples of `unit`.
 INLINE Range share_of(int part, int parts, ptrdiff_t count, ptrdiff_t unit) {

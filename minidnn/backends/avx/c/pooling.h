@@ -58,6 +58,7 @@ typedef struct {
 
 INLINE vec read_at(const void *array, const Spot *s, int cell, int v) {
     const real *from = (const real *)array + s->read + (ptrdiff_t)cell * s->a->channels;
+    prefetch_pages_ahead(from + v * LANES, 2); // The next page may be the window's next row.
     return load_part(from + v * LANES, s->lanes);
 }
 
@@ -212,6 +213,11 @@ INLINE void pool_gradient(int vectors, Reducer reducer, const Spot *s) {
 INLINE void pool_spot(int vectors, int lanes, Reducer reducer, bool backward, Spot spot,
                       int channel) {
     spot.read += channel, spot.written += channel, spot.lanes = lanes;
+    EACH(v)
+        prefetch_ahead((const real *)spot.a->target + spot.written + v * LANES);
+    if (backward && reducer >= REDUCE_SQUARES)
+        EACH(v)
+            prefetch_ahead((const real *)spot.a->x + spot.written + v * LANES);
     if (backward)
         pool_gradient(vectors, reducer, &spot);
     else if (reducer == REDUCE_MAX)
