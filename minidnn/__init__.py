@@ -53,7 +53,7 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from minidnn import data, functional, layers, plot
+    from minidnn import data, functional, plot
     from minidnn.backends.registry import available_backends, register_backend
     from minidnn.checking import gradient_check
     from minidnn.errors import (
