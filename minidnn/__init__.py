@@ -97,7 +97,7 @@ else:
         return _importlib.import_module(f"minidnn.{name}")
 
     def __getattr__(name):
-        if name in ("data", "functional", "layers", "plot"):
+        if name in ("backends", "data", "errors", "functional", "layers", "plot"):
             return _module(name)
         if name == "__all__":
             return [*_OWN_NAMES, *_module("layers").__all__]

@@ -208,6 +208,7 @@ def test_names_are_imported_on_first_use():
 import sys, minidnn
 assert not [name for name in sys.modules if name.startswith("minidnn.")]
 assert not hasattr(minidnn, "Conv4D") and "Conv2D" in dir(minidnn)
+assert minidnn.errors.StateError and minidnn.backends.Backend
 from minidnn import *
 assert Conv2D is minidnn.layers.Conv2D and callable(gradient_check) and callable(load)
 """
