@@ -99,7 +99,7 @@ class Schedule:
             return max(int(min(self._cycles(call) // PART_CYCLES, call.parts, GROUPS)), 1)
         buffers = call.reads + call.writes
         if self.batch == 1:
-            touched = sum(_bytes(item) for item in buffers if item.batched or _is_weights(item))
+            touched = sum(item.nbytes for item in buffers if item.batched or _is_weights(item))
             cost = call.cycles + CYCLES_PER_BYTE * touched
             wanted = max(cost // PART_CYCLES, 2 * (cost >= HALVED_CYCLES))
         else:
@@ -167,7 +167,7 @@ class Schedule:
         storages = replace(stage, others=[]).storages()
         per_sample = sum(item.nbytes for item in storages if item.batched) // self.batch
         buffers = {item for call in stage.chain for item in call.reads + call.writes}
-        weights = sum(_bytes(item) for item in buffers if _is_weights(item))
+        weights = sum(item.nbytes for item in buffers if _is_weights(item))
         size = group_size(self.batch)
         fitting = min(max(max(PASS_BYTES, 2 * weights) // max(per_sample, 1), 1), size)
         return divide_up(size, divide_up(size, fitting))
@@ -212,10 +212,6 @@ def _is_weights(buffer: Buffer) -> bool:
     return (
         not storage.batched and storage.space is Space.TEMPORARY and type(storage) is not PerThread
     )
-
-
-def _bytes(buffer: Buffer) -> int:
-    return buffer.size * buffer.dtype.itemsize
 
 
 def _overlap(a: Buffer, b: Buffer) -> bool:

@@ -75,7 +75,7 @@ class Workspace:
         offset += 0 if base else self.arrays[storage].ctypes.data
         per_sample = storage.nbytes // self.schedule.batch if storage.batched else 0
         own_copy = isinstance(storage, PerGroup) and buffer in call.writes
-        return Address(base, offset, per_sample, buffer.size * buffer.dtype.itemsize * own_copy)
+        return Address(base, offset, per_sample, buffer.nbytes * own_copy)
 
     def _place_locals(self, isolated: bool) -> None:
         sizes: dict[Storage, int] = {}
