@@ -18,7 +18,7 @@ import minidnn as nn
 from benchmarks.jobs import THREADS
 from benchmarks.workers import BenchmarkError
 from minidnn.backends.registry import get_backend
-from minidnn.threads import usable_cores
+from minidnn.backends.threads import usable_cores
 
 PACKAGES = {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
 PEAK_ROUNDS, PEAK_TRIALS = 20_000_000, 25

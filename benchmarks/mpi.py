@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from minidnn.cli.models import recipe
-from minidnn.reports import format_table
+from minidnn.diagnostics.reports import format_table
 
 CASES = [(name, batch) for name in ("lenet", "convnet") for batch in (64, 256)]
 SAMPLES = 4096

@@ -1,7 +1,38 @@
 """minidnn: small CNNs, trained fast on an ordinary CPU. Start with `Sequential`."""
 
 import importlib as _importlib
-import typing as _typing
+import sys as _sys
+
+from minidnn import data, functional, layers, plot
+from minidnn.backends.registry import available_backends, register_backend
+from minidnn.backends.threads import get_num_threads, set_num_threads
+from minidnn.diagnostics.gradient_check import gradient_check
+from minidnn.errors import (
+    BackendError,
+    DataError,
+    DivergenceError,
+    MinidnnError,
+    ModelFileError,
+    ShapeError,
+)
+from minidnn.interop.onnx import from_onnx, to_onnx
+from minidnn.layers import *  # noqa: F403
+from minidnn.layers.base import Input, Layer
+from minidnn.layers.custom import CustomLayer, register_layer
+from minidnn.loading import load
+from minidnn.network import Graph, Network, Sequential
+from minidnn.training.callbacks import Callback, CSVLogger, EarlyStopping, ModelCheckpoint
+from minidnn.training.losses import (
+    MAE,
+    MSE,
+    CrossEntropy,
+    CustomLoss,
+    SigmoidCrossEntropy,
+    SoftmaxCrossEntropy,
+    register_loss,
+)
+from minidnn.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, RMSprop
+from minidnn.training.schedules import CosineDecay, OneCycle, StepDecay
 
 __version__ = "0.1.0"
 
@@ -51,60 +82,14 @@ __all__ = [
     "set_num_threads",
     "to_onnx",
 ]
+__all__ += layers.__all__
 
-if _typing.TYPE_CHECKING:
-    from minidnn import data, functional, plot
-    from minidnn.backends.registry import available_backends, register_backend
-    from minidnn.checking import gradient_check
-    from minidnn.errors import (
-        BackendError,
-        DataError,
-        DivergenceError,
-        MinidnnError,
-        ModelFileError,
-        ShapeError,
-    )
-    from minidnn.interop.onnx import from_onnx, to_onnx
-    from minidnn.layers import *  # noqa: F403
-    from minidnn.layers.base import Input, Layer
-    from minidnn.layers.custom import CustomLayer, register_layer
-    from minidnn.loading import load
-    from minidnn.network import Graph, Network, Sequential
-    from minidnn.threads import get_num_threads, set_num_threads
-    from minidnn.training.callbacks import Callback, CSVLogger, EarlyStopping, ModelCheckpoint
-    from minidnn.training.losses import (
-        MAE,
-        MSE,
-        CrossEntropy,
-        CustomLoss,
-        SigmoidCrossEntropy,
-        SoftmaxCrossEntropy,
-        register_loss,
-    )
-    from minidnn.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, RMSprop
-    from minidnn.training.schedules import CosineDecay, OneCycle, StepDecay
-else:
-    # A name is imported on first use, from the first of these modules that has it, so a program
-    # that never gets to a network does not pay for one. `__all__` gains the layers the same way.
-    _HOMES = (
-        *("errors", "threads", "backends.registry", "layers", "layers.base", "layers.custom"),
-        *("training.callbacks", "training.losses", "training.optimizers", "training.schedules"),
-        *("network", "loading", "checking", "interop.onnx"),
-    )
-    _OWN_NAMES = globals().pop("__all__")
-
-    def _module(name):
-        return _importlib.import_module(f"minidnn.{name}")
-
-    def __getattr__(name):
-        if name in ("backends", "data", "errors", "functional", "layers", "plot"):
-            return _module(name)
-        if name == "__all__":
-            return [*_OWN_NAMES, *_module("layers").__all__]
-        if name in _OWN_NAMES or (name[:1].isupper() and name in _module("layers").__all__):
-            home = next(module for module in map(_module, _HOMES) if hasattr(module, name))
-            return globals().setdefault(name, getattr(home, name))
-        raise AttributeError(f"module 'minidnn' has no attribute {name!r}")
-
-    def __dir__():
-        return sorted({*globals(), *__getattr__("__all__")})
+# Pickles name the module of each class that they hold, so a released path must keep working.
+_MOVED = {
+    "engine": "runtime.engine",
+    "snapshot": "training.snapshot",
+    "tables": "ir.tables",
+    "topology": "graph.topology",
+}
+for _old, _new in _MOVED.items():
+    _sys.modules[f"minidnn.{_old}"] = _importlib.import_module(f"minidnn.{_new}")

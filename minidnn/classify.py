@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidnn.arrays import as_array
 from minidnn.buffers import Array, Shape
 from minidnn.data.images import conform, read_image
 from minidnn.errors import ArgumentError, DataError, ShapeError
 from minidnn.layers import Sigmoid, Softmax
 from minidnn.layers.reshaping import _View
+from minidnn.runtime.arrays import as_array
 from minidnn.training.losses import CrossEntropy, SigmoidCrossEntropy
 
 if TYPE_CHECKING:

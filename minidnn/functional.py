@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from minidnn import arguments, eager
-from minidnn.arrays import as_input, on_device_of
+from minidnn import arguments
 from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Shape
 from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.graph.topology import DATA_FORMATS
 from minidnn.layers import pooling
 from minidnn.layers.windows import Size
-from minidnn.topology import DATA_FORMATS
+from minidnn.runtime import eager
+from minidnn.runtime.arrays import as_input, on_device_of
 
 __all__ = [
     "adaptive_avg_pool",

@@ -9,7 +9,7 @@ from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.errors import BackendError
 from minidnn.network import Network, restore
-from minidnn.snapshot import Snapshot
+from minidnn.training.snapshot import Snapshot
 
 
 def load(path: str | os.PathLike[str], backend: str | Backend = "auto") -> Network:

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from minidnn import arguments
-from minidnn.arrays import as_list, enough_memory
 from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array, Shape
-from minidnn.engine import Cursor, Engine
 from minidnn.errors import ArgumentError, ShapeError, StateError
+from minidnn.graph.topology import DATA_FORMATS, Topology, channels_last, default_data_format
 from minidnn.layers.base import Input, Layer, Tensor, as_tensors
-from minidnn.parameters import MOMENTS, Parameters
-from minidnn.snapshot import Snapshot
-from minidnn.topology import DATA_FORMATS, Topology, channels_last, default_data_format
+from minidnn.runtime.arrays import as_list, enough_memory
+from minidnn.runtime.engine import Cursor, Engine
+from minidnn.runtime.parameters import MOMENTS, Parameters
 from minidnn.training.callbacks import Callback
 from minidnn.training.fitting import fit
 from minidnn.training.loop import History
 from minidnn.training.optimizers import Optimizer
 from minidnn.training.samples import INITIAL_WEIGHTS
+from minidnn.training.snapshot import Snapshot
 from minidnn.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -149,20 +149,20 @@ class Network:
 
     def receptive_field(self, layer: Layer | str, position: Any) -> Any:
         """The input positions that one output position of `layer` depends on, row-major."""
-        from minidnn.receptive_field import receptive_field
+        from minidnn.diagnostics.receptive_field import receptive_field
 
         found = self.get_layer(layer) if isinstance(layer, str) else layer
         return receptive_field(self._engine.topology, found, position)
 
     def summary(self) -> None:
         """Print layers, shapes, parameter counts and multiply-adds per sample."""
-        from minidnn.reports import summary
+        from minidnn.diagnostics.reports import summary
 
         print(summary(self._engine))
 
     def profile(self, x: Any, y: Any = None) -> None:
         """Print time, GFLOP/s and kernels per layer: of a training step, or without `y` predict."""
-        from minidnn.reports import profile
+        from minidnn.diagnostics.reports import profile
 
         twin = copy.deepcopy(self)  # Profiling must not train this network.
         print(profile(twin._engine, None if y is None else twin._compiled("profile"), x, y))

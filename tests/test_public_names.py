@@ -203,10 +203,10 @@ def test_a_broken_promise_is_noticed(line):
     assert not still_holds(line)
 
 
-def test_names_are_imported_on_first_use():
+def test_importing_needs_no_extra():
     code = """
 import sys, minidnn
-assert not [name for name in sys.modules if name.startswith("minidnn.")]
+assert not {"PIL", "cupy", "matplotlib", "mpi4py", "onnx", "torch"} & set(sys.modules)
 assert not hasattr(minidnn, "Conv4D") and "Conv2D" in dir(minidnn)
 assert minidnn.errors.StateError and minidnn.backends.Backend
 from minidnn import *

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from minidnn.diagnostics.reports import format_table
 from minidnn.errors import MinidnnError
 from minidnn.plot.text import printable
-from minidnn.reports import format_table
 
 # What a user or the machine can cause. Anything else is our fault, and keeps its traceback.
 EXPECTED_ERRORS = (MinidnnError, OSError, MemoryError)

@@ -9,7 +9,7 @@ from typing import Any
 from minidnn.classify import PIXEL_RANGE
 from minidnn.cli import console, files
 from minidnn.cli.record import Record, is_unfinished, position
-from minidnn.reports import summary
+from minidnn.diagnostics.reports import summary
 
 
 def run(options: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from minidnn import ops
 from minidnn.buffers import Buffer, Space, row_major_strides
-from minidnn.tape import Tape
+from minidnn.ir.tape import Tape
 
 Shares = Iterator[tuple[Buffer, Buffer]]  # (an operand, this op's share of its gradient)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from minidnn import ops
 from minidnn.buffers import Buffer, Space, Storage
-from minidnn.tape import Tape
+from minidnn.ir.tape import Tape
 
 
 class Builder(Tape):

@@ -15,9 +15,9 @@ from minidnn import ops
 from minidnn.buffers import Array, Buffer, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
-from minidnn.parameters import MOMENTS, Parameters
-from minidnn.tape import Tape, by_channel
-from minidnn.topology import Topology
+from minidnn.graph.topology import Topology
+from minidnn.ir.tape import Tape, by_channel
+from minidnn.runtime.parameters import MOMENTS, Parameters
 
 
 class Scorer(Protocol):

@@ -12,13 +12,13 @@ from minidnn import arguments
 from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array
-from minidnn.eager import Pooler
 from minidnn.errors import ArgumentError, BackendError, DataError, ShapeError, import_extra
+from minidnn.graph.topology import DATA_FORMATS
 from minidnn.layers.base import Layer
 from minidnn.layers.pooling import MaxPool2D, _FractionalMaxPool, _LPPool, _Pool
 from minidnn.layers.unpooling import _Spread
 from minidnn.layers.windows import Size
-from minidnn.topology import DATA_FORMATS
+from minidnn.runtime.eager import Pooler
 
 if TYPE_CHECKING:
     import torch

@@ -11,8 +11,8 @@ import numpy as np
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
+from minidnn.ir.tape import Tape
 from minidnn.layers.base import Layer, Option
-from minidnn.tape import Tape
 
 
 class _Activation(Layer):

@@ -15,8 +15,8 @@ import numpy as np
 from minidnn import arguments
 from minidnn.buffers import Array, Buffer, Shape
 from minidnn.errors import ArgumentError, ShapeError, StateError
-from minidnn.tables import Connections, Position, checked_position
-from minidnn.tape import Tape
+from minidnn.ir.tables import Connections, Position, checked_position
+from minidnn.ir.tape import Tape
 
 if TYPE_CHECKING:
     from numpy.random import Generator

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidnn import arguments, initializers, ops
+from minidnn import arguments, ops
 from minidnn.buffers import Array, Buffer, Shape
 from minidnn.errors import ArgumentError, ShapeError
+from minidnn.ir.tables import Connections, Sliding
+from minidnn.ir.tape import Tape, volume
+from minidnn.layers import initializers
 from minidnn.layers.base import Layer, Option, Weight
 from minidnn.layers.windows import Size, Windowed
-from minidnn.tables import Connections, Sliding
-from minidnn.tape import Tape, volume
 
 if TYPE_CHECKING:
     from numpy.random import Generator

@@ -10,9 +10,9 @@ import numpy as np
 
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
+from minidnn.ir.tape import Tape
 from minidnn.layers.base import Layer
 from minidnn.layers.reshaping import _AlongAxis
-from minidnn.tape import Tape
 
 
 class _Elementwise(Layer):

@@ -8,13 +8,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from minidnn import arguments, ops, tables
+from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape, Space
 from minidnn.errors import ShapeError
+from minidnn.ir import tables
+from minidnn.ir.tables import Connections, Position
+from minidnn.ir.tape import Tape, volume
 from minidnn.layers.base import Option
 from minidnn.layers.windows import Size, Spatial, Windowed
-from minidnn.tables import Connections, Position
-from minidnn.tape import Tape, volume
 
 
 class _Extent(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
+from minidnn.ir.tape import Tape
 from minidnn.layers.base import Layer, Option
-from minidnn.tape import Tape
 
 
 class Dropout(Layer):

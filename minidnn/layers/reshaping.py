@@ -10,8 +10,8 @@ from minidnn import arguments
 from minidnn.arguments import MAX_ELEMENTS, MAX_RANK
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
+from minidnn.ir.tape import Tape
 from minidnn.layers.base import Layer, Option
-from minidnn.tape import Tape
 
 
 class _View(Layer):

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ArgumentError, ShapeError
+from minidnn.ir.tables import Connections, Sliding
+from minidnn.ir.tape import Tape, volume
 from minidnn.layers.base import Layer, Option
 from minidnn.layers.pooling import _Pool
 from minidnn.layers.windows import Size, Spatial
-from minidnn.tables import Connections, Sliding
-from minidnn.tape import Tape, volume
 
 
 class _MaxUnpool(Spatial):

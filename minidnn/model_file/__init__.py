@@ -11,7 +11,7 @@ from minidnn.errors import BackendError, MinidnnError, ModelFileError, OutOfMemo
 from minidnn.model_file.reading import from_document
 from minidnn.model_file.writing import to_document
 from minidnn.serialization.files import Path, file_name
-from minidnn.snapshot import Snapshot
+from minidnn.training.snapshot import Snapshot
 
 _Built = TypeVar("_Built")
 

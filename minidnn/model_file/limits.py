@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from minidnn.errors import MinidnnError, ModelFileError
+from minidnn.graph.topology import Blueprint, Topology
 from minidnn.layers.base import Tensor
 from minidnn.layers.pooling import _Pool
 from minidnn.layers.unpooling import _Spread
-from minidnn.topology import Blueprint, Topology
 
 MAX_USES = 10_000
 MAX_CONNECTIONS = 50_000

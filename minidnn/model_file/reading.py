@@ -10,16 +10,16 @@ import numpy as np
 
 from minidnn.arguments import MAX_ELEMENTS, MAX_RANK
 from minidnn.buffers import Array, Shape
-from minidnn.engine import Cursor
 from minidnn.errors import ModelFileError
+from minidnn.graph.topology import DATA_FORMATS, Blueprint, Topology
 from minidnn.layers.base import Layer, Weight
 from minidnn.model_file import fields, limits
 from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
 from minidnn.model_file.writing import PREPROCESSING
-from minidnn.snapshot import Snapshot
-from minidnn.topology import DATA_FORMATS, Blueprint, Topology
+from minidnn.runtime.engine import Cursor
 from minidnn.training.losses import Loss
 from minidnn.training.optimizers import Optimizer
+from minidnn.training.snapshot import Snapshot
 from minidnn.training.trainer import SUMS
 
 Entry = dict[str, Any]

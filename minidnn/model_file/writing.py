@@ -14,7 +14,7 @@ from minidnn.layers.base import Layer
 from minidnn.layers.conv import _Conv
 from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
 from minidnn.model_file.limits import bounded_topology
-from minidnn.snapshot import Snapshot
+from minidnn.training.snapshot import Snapshot
 
 # How `classify` fits an image to the input shape. Another rule would get another name.
 PREPROCESSING = "bilinear"

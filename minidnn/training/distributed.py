@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from minidnn import threads
+from minidnn.backends import threads
 from minidnn.buffers import Array
-from minidnn.engine import Engine
 from minidnn.errors import ArgumentError, DataError, DivergenceError, MinidnnError, import_extra
-from minidnn.parameters import MOMENTS
+from minidnn.runtime.engine import Engine
+from minidnn.runtime.parameters import MOMENTS
 
 # The cells that start each message: the votes to stop, and a checksum of the global batch.
 STOP, CHECKSUM = range(2)

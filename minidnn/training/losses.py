@@ -11,7 +11,7 @@ import numpy as np
 from minidnn import arguments, ops
 from minidnn.buffers import Array, Shape
 from minidnn.errors import ArgumentError, ShapeError, StateError
-from minidnn.tape import Tape
+from minidnn.ir.tape import Tape
 
 _Class = TypeVar("_Class", bound=type)
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidnn.arrays import as_batches, as_list, check_finite
 from minidnn.buffers import Array
 from minidnn.compiler.lowering import Head
-from minidnn.engine import Cursor, Engine
 from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.runtime.arrays import as_batches, as_list, check_finite
+from minidnn.runtime.engine import Cursor, Engine
 from minidnn.training.distributed import ALONE, Team
 from minidnn.training.losses import Loss
 from minidnn.training.targets import LengthError, TargetBatch, Targets

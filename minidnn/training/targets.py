@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidnn import arguments
-from minidnn.arrays import as_array, check_finite, first_failure, parts
 from minidnn.buffers import Array, Shape
 from minidnn.compiler.lowering import Head
 from minidnn.errors import ArgumentError, DataError, ShapeError
-from minidnn.topology import channels_last
+from minidnn.graph.topology import channels_last
+from minidnn.runtime.arrays import as_array, check_finite, first_failure, parts
 from minidnn.training.losses import Loss
 
 PROBABILITY_SUM_TOLERANCE = 1e-2

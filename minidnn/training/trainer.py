@@ -10,13 +10,13 @@ import numpy as np
 from minidnn import arguments, ops
 from minidnn.buffers import Array
 from minidnn.compiler.lowering import Exchange
-from minidnn.engine import Engine
 from minidnn.errors import ArgumentError, DivergenceError, ShapeError
+from minidnn.graph.topology import Topology
 from minidnn.layers import Dropout, Sigmoid, Softmax
 from minidnn.layers.base import Tensor
 from minidnn.layers.random import _Augmentation
 from minidnn.layers.reshaping import _View
-from minidnn.topology import Topology
+from minidnn.runtime.engine import Engine
 from minidnn.training.distributed import ALONE, Team
 from minidnn.training.interrupts import Shield
 from minidnn.training.losses import Loss, as_loss

@@ -88,7 +88,7 @@ def test_a_step_is_one_c_call_and_no_numpy(step):
     finally:
         sys.setprofile(None)
     assert called.count("minidnn_run") == 1
-    ours = {"minidnn.backends.avx.runner", "minidnn.threads", "minidnn_run"}
+    ours = {"minidnn.backends.avx.runner", "minidnn.backends.threads", "minidnn_run"}
     assert set(called) <= ours | {"from_buffer", "min", "setprofile"}
 
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import fast_paths
 
 import minidnn as nn
-from minidnn import threads
+from minidnn.backends import threads
 from minidnn.backends.avx import AvxBackend
 
 

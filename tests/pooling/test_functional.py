@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.plain_pooling import FUNCTIONS, pool, random_pools
 
 import minidnn as nn
-from minidnn import eager
 from minidnn import functional as F
 from minidnn.backends.numpy import NumpyBackend
+from minidnn.runtime import eager
 
 X = np.random.default_rng(0).integers(0, 100, (2, 6, 5, 3)).astype(np.float32)
 Y, INDICES, _ = pool("MaxPool", {"kernel_size": 2}, X)

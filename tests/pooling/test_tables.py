@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import plain_pooling as plain
 
 import minidnn as nn
-from minidnn import tables
+from minidnn.ir import tables
 
 
 def built(layer, shape):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import minidnn as nn
-from minidnn.parameters import MOMENTS
+from minidnn.runtime.parameters import MOMENTS
 
 CLASSES = 3
 

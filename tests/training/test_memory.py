@@ -10,7 +10,7 @@ import pytest
 from support.runs import images, plain_network, run_python
 
 import minidnn as nn
-from minidnn.engine import Engine
+from minidnn.runtime.engine import Engine
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 PRELUDE = """

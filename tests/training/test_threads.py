@@ -212,7 +212,7 @@ def test_fork_while_other_threads_predict_and_fit(backend):
             thread.join()
 
     # A step that waits for the forking thread.
-    nn.locks.FORK_PATIENCE_SECONDS = 0.01
+    nn.runtime.locks.FORK_PATIENCE_SECONDS = 0.01
     net, inside, release = hooked_network(backend), threading.Event(), threading.Event()
     Hook.action = lambda: threading.current_thread() is thread and (inside.set(), release.wait())
     thread = threading.Thread(target=net.fit, args=(x, y), kwargs=options, daemon=True)

@@ -13,9 +13,9 @@ from minidnn.backends.avx.native import Kernels
 from minidnn.backends.avx.runner import AvxRunner
 from minidnn.backends.avx.schedule import Schedule
 from minidnn.backends.avx.translate import translate
+from minidnn.backends.threads import get_num_threads
 from minidnn.errors import BackendError
 from minidnn.ops import Program
-from minidnn.threads import get_num_threads
 
 __all__: list[str] = []
 

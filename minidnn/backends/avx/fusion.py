@@ -13,7 +13,7 @@ from minidnn import ops
 from minidnn.backends.avx.convolution import pools_in_registers
 from minidnn.backends.avx.fused import Epilogue, Fused, SparseGrad
 from minidnn.buffers import Buffer, Space, Storage
-from minidnn.tables import Connections
+from minidnn.ir.tables import Connections
 
 _Op = TypeVar("_Op", bound=ops.Op)
 

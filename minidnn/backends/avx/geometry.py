@@ -17,8 +17,8 @@ import numpy as np
 from minidnn.backends.avx.calls import Emitter, divide_up, round_up, table
 from minidnn.buffers import Array, Buffer, Shape, row_major_strides
 from minidnn.errors import BackendError
+from minidnn.ir.tables import Connections
 from minidnn.ops import Window
-from minidnn.tables import Connections
 
 # Tables list several samples when one has few rows, so that tiles can span samples.
 TABLE_ROWS = 384

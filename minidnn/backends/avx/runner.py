@@ -13,9 +13,9 @@ from minidnn.backends import Runner, State, Timing
 from minidnn.backends.avx.calls import Call, pointers
 from minidnn.backends.avx.schedule import Schedule, Stage
 from minidnn.backends.avx.workspace import Workspace
+from minidnn.backends.threads import get_num_threads
 from minidnn.buffers import Array, Buffer, Space
 from minidnn.errors import BackendError
-from minidnn.threads import get_num_threads
 
 if TYPE_CHECKING:
     from minidnn.backends.avx.native import Kernels

@@ -8,7 +8,7 @@ from typing import Any
 from minidnn import ops
 from minidnn.backends.conformance.sketch import Case, Sketch
 from minidnn.buffers import Shape
-from minidnn.tables import AXES, Sliding
+from minidnn.ir.tables import AXES, Sliding
 
 
 def _convolution(

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from minidnn import ops, tables
+from minidnn import ops
 from minidnn.backends.conformance.sketch import Case, Sketch
 from minidnn.buffers import Array, Buffer, Shape
-from minidnn.tables import AXES, Axis, Connections, Sliding
+from minidnn.ir import tables
+from minidnn.ir.tables import AXES, Axis, Connections, Sliding
 
 REDUCERS: tuple[ops.Reducer, ...] = ("max", "sum", "power")
 # No sliding window gives these: gaps, repeats, any order, and inputs that nothing reads.

@@ -11,7 +11,7 @@ import numpy as np
 from minidnn import ops
 from minidnn.backends.conformance.sketch import Case, Sketch
 from minidnn.buffers import Array, Buffer
-from minidnn.tables import Connections, Sliding
+from minidnn.ir.tables import Connections, Sliding
 
 SAME = ops.Window(before=(0, 1, 1))
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minidnn.buffers import Array, Shape
-from minidnn.tables import Connections, Lists
+from minidnn.ir.tables import Connections, Lists
 
 # Overlapping windows repeat the input many times over, so they are gathered a block at a time.
 BLOCK_ELEMENTS = 1 << 20

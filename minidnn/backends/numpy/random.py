@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from minidnn import tables
 from minidnn.buffers import Array
+from minidnn.ir import tables
 
 GOLDEN = np.uint32(0x9E3779B9)
 

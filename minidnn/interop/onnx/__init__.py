@@ -8,8 +8,8 @@ from typing import Any
 from minidnn import arguments
 from minidnn.backends import Backend
 from minidnn.errors import ArgumentError, import_extra
+from minidnn.graph.topology import DATA_FORMATS
 from minidnn.network import Network
-from minidnn.topology import DATA_FORMATS
 
 __all__ = ["from_onnx", "to_onnx"]
 

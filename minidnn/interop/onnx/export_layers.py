@@ -13,8 +13,8 @@ from minidnn import layers
 from minidnn.buffers import Array
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer, exports, integers
+from minidnn.ir.tables import Sliding
 from minidnn.layers.base import Layer
-from minidnn.tables import Sliding
 
 # Layer: the operator, and its attributes.
 ONE_OPERATOR: dict[str, tuple[str, dict[str, float]]] = {

@@ -17,9 +17,9 @@ from minidnn.buffers import Array, Shape
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.export_layers import window_attributes, zero_padded
 from minidnn.interop.onnx.writer import Value, Writer, exports, integers
+from minidnn.ir.tables import Axis, Connections, Sliding
 from minidnn.layers.base import Layer
 from minidnn.layers.windows import Windowed
-from minidnn.tables import Axis, Connections, Sliding
 
 # LpPool sums plain powers, which above this leave float32's range on ordinary inputs.
 LARGEST_PLAIN_P = 4

@@ -13,13 +13,13 @@ import minidnn.interop.onnx.export_pooling  # It registers its exporters.
 from minidnn import layers
 from minidnn.classify import PIXEL_RANGE
 from minidnn.errors import ModelFileError
+from minidnn.graph.topology import Topology
 from minidnn.interop.onnx import orders, records
 from minidnn.interop.onnx.export_layers import UNIFORM, flatten_in_place
 from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer
 from minidnn.layers.base import Layer, Tensor
 from minidnn.network import Network
 from minidnn.serialization import atomic_write
-from minidnn.topology import Topology
 from minidnn.training.losses import CrossEntropy, SigmoidCrossEntropy
 
 # The first opset with Gelu, and its file version. ONNX Runtime runs them from 1.17.

@@ -14,8 +14,8 @@ from minidnn.errors import ShapeError
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.flows import Flow, UnsupportedError, merged, taken, zero_padded
 from minidnn.interop.onnx.nodes import Argmax, Node, Operand, imports
+from minidnn.ir.tables import Sliding
 from minidnn.layers.base import Layer
-from minidnn.tables import Sliding
 
 
 def _ranked(kind: str, rank: int, *args: Any, **kwargs: Any) -> Layer:

@@ -13,6 +13,7 @@ from minidnn.backends import Backend
 from minidnn.buffers import Shape
 from minidnn.classify import PIXEL_RANGE
 from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.graph.topology import DATA_FORMATS, Topology
 from minidnn.interop.onnx import orders, records
 from minidnn.interop.onnx.flows import Flow
 from minidnn.interop.onnx.nodes import Context
@@ -20,7 +21,6 @@ from minidnn.interop.onnx.reading import Source
 from minidnn.interop.onnx.translation import Translation
 from minidnn.layers.base import Tensor
 from minidnn.network import Graph, Network
-from minidnn.topology import DATA_FORMATS, Topology
 
 TRIAL_BATCHES = (2, 3)
 IMAGE_CHANNELS = (1, 3)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from minidnn import ops, tables
+from minidnn import ops
 from minidnn.backends import State
 from minidnn.backends.conformance import arrays, check, conv, maps, training
 from minidnn.backends.conformance.sketch import Case
@@ -13,7 +13,8 @@ from minidnn.backends.cupy import library
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Buffer, Space
 from minidnn.errors import BackendError
-from minidnn.tables import Sliding
+from minidnn.ir import tables
+from minidnn.ir.tables import Sliding
 
 pytestmark = pytest.mark.rung(2, 3, 6)
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)

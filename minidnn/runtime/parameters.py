@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from minidnn.arrays import as_array, enough_memory
 from minidnn.backends import Backend, State
 from minidnn.buffers import Array, Buffer, Space
 from minidnn.errors import DataError, ShapeError
 from minidnn.layers.base import Layer, Weight
-from minidnn.locks import Gate
+from minidnn.runtime.arrays import as_array, enough_memory
+from minidnn.runtime.locks import Gate
 
 # "gradients", "first" and "second" (the optimizer's moments) are laid out like "weights".
 MOMENTS = ("first", "second")

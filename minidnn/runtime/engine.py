@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidnn import ops
-from minidnn.arrays import as_batches, enough_memory, on_device_of
 from minidnn.backends import Backend, Runner
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array
 from minidnn.compiler.lowering import Lowering
 from minidnn.compiler.pinning import pin
 from minidnn.errors import ShapeError, StateError
-from minidnn.parameters import Parameters
-from minidnn.topology import Topology
+from minidnn.graph.topology import Topology
+from minidnn.runtime.arrays import as_batches, enough_memory, on_device_of
+from minidnn.runtime.parameters import Parameters
 
 CACHED_PROGRAMS = 8
 # Inference takes this many samples at once, or fewer if one activation would pass CHUNK_ELEMENTS.

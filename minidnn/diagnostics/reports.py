@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from minidnn import ops
-from minidnn.arrays import as_batches
-from minidnn.engine import Engine
 from minidnn.errors import DataError
+from minidnn.runtime.arrays import as_batches
+from minidnn.runtime.engine import Engine
 from minidnn.training.trainer import Trainer
 
 PROFILE_RUNS = 9

@@ -14,13 +14,13 @@ import numpy as np
 from minidnn import ops
 from minidnn.buffers import Array, Buffer, Shape, Space, Storage
 from minidnn.errors import ArgumentError, ShapeError, StateError
+from minidnn.graph.topology import Topology
+from minidnn.ir.tables import Connections, Position, checked_position
+from minidnn.ir.tape import Tape
 from minidnn.layers.base import Layer, Tensor
 from minidnn.layers.conv import ConvTranspose2D, _Conv
 from minidnn.layers.custom import CustomLayer
 from minidnn.layers.unpooling import _MaxUnpool
-from minidnn.tables import Connections, Position, checked_position
-from minidnn.tape import Tape
-from minidnn.topology import Topology
 
 
 def receptive_field(topology: Topology, layer: Layer, position: Any) -> Any:

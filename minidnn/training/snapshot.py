@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from minidnn.buffers import Array
-from minidnn.engine import Cursor
-from minidnn.topology import Blueprint
+from minidnn.graph.topology import Blueprint
+from minidnn.runtime.engine import Cursor
 from minidnn.training.losses import Loss
 from minidnn.training.optimizers import Optimizer
 

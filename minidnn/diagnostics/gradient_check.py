@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from minidnn import arguments, ops
-from minidnn.arrays import as_array, as_list
 from minidnn.buffers import Array
 from minidnn.compiler.lowering import Head, Lowering
 from minidnn.errors import ArgumentError, DataError
 from minidnn.layers import Softmax
 from minidnn.network import Network, restore
+from minidnn.runtime.arrays import as_array, as_list
 
 if TYPE_CHECKING:
     from numpy.random import Generator

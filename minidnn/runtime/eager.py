@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidnn import arguments, ops
-from minidnn.arrays import enough_memory, on_device_of
 from minidnn.backends import Backend, Runner, State
 from minidnn.buffers import Array, Buffer, Shape, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
 from minidnn.errors import ShapeError
 from minidnn.layers.base import Layer
+from minidnn.runtime.arrays import enough_memory, on_device_of
 
 CACHED_PROGRAMS = 32
 Recipe = tuple[Any, ...]  # The arguments of a function that builds a program.

@@ -1,0 +1,1 @@
+"""Looking into a network: summary, profile, receptive fields and the gradient check."""

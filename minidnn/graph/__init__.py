@@ -1,0 +1,1 @@
+"""The structure of a network: tensors, uses of layers, and their order."""

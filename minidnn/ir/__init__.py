@@ -1,0 +1,1 @@
+"""What layers write: the tape of ops, and the connection tables."""

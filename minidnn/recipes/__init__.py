@@ -1,0 +1,1 @@
+"""Whole jobs, from a user's data to a good model, composed from the core."""

@@ -1,0 +1,1 @@
+"""Holding weights on a backend, and running programs on them."""
