@@ -90,7 +90,7 @@ def test_the_families_reach_every_fast_kernel(variant):
     fast |= {"depthwise", "depthwise_grad", "winograd", "winograd_grad"}
     fast |= {"sparse_grad_weights", "sparse_grad_data", "norm", "norm_grad", "conv", "conv_grad"}
     fast |= {"depthwise3x3", "depthwise3x3_grad"}
-    assert reached >= fast | ({"quad_grad_weights"} if avx.kernels.lanes >= 8 else set())
+    assert reached >= fast | ({"quad_grad_weights"} if avx.kernels.tuning.quad_inputs else set())
 
 
 def test_fusion_can_be_switched_off():

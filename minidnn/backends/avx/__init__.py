@@ -31,7 +31,7 @@ class AvxBackend(Backend):
     def compile(self, program: Program, state: State) -> Runner:
         if half_storages(program):
             return HalfRunner(program, lambda widened: self.compile(widened, state))
-        schedule = Schedule(translate(program, self.kernels.lanes, self.fusion), program.batch)
+        schedule = Schedule(translate(program, self.kernels.tuning, self.fusion), program.batch)
         return AvxRunner(schedule, state, self.kernels, self.isolated)
 
     def describe(self) -> str:

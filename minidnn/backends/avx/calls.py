@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minidnn import ops
+from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Space, Storage
 
 # A batch is cut into this many groups whatever the thread count. Each group sums its own copy of
@@ -90,8 +91,9 @@ def scratch(size: int) -> Buffer:
 
 
 class Emitter:
-    def __init__(self, batch: int, lanes: int) -> None:
-        self.batch, self.lanes = batch, lanes
+    def __init__(self, batch: int, tuning: Tuning) -> None:
+        self.batch, self.tuning = batch, tuning
+        self.lanes, self.cycles = tuning.lanes, tuning.cycles
         self.groups = divide_up(batch, group_size(batch))
         self.steps: list[Step] = []
         self.layer = ""
@@ -126,5 +128,5 @@ class Emitter:
     def add_up(self, partial: Buffer, total: Buffer) -> None:
         if partial is not total:
             fields = {"partials": partial, "y": total, "size": total.size, "copies": self.groups}
-            cycles = 3 * self.groups * self.vectors(total)
+            cycles = self.cycles.sum_copies * self.groups * self.vectors(total)
             self.call("sum_copies", "SumCopies", "y", fields, cycles=cycles, parts=total.size)

@@ -13,6 +13,7 @@ from minidnn.backends.avx.calls import Emitter, divide_up, group_size, round_up,
 from minidnn.backends.avx.fused import Fused
 from minidnn.backends.avx.geometry import Frame, Reaches
 from minidnn.backends.avx.normalization import fold_norm, sum_channels
+from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Array, Buffer, Shape, row_major_strides
 
 # Weights past this many elements are not worth streaming through the cache for a few rows.
@@ -71,11 +72,11 @@ class Filters(NamedTuple):
         return plain and winograd.pays(self.kernel, y.shape[1:4], self.depth, self.columns, lanes)
 
 
-def pools_in_registers(conv: ops.Conv, pool: ops.Pool, lanes: int) -> bool:
+def pools_in_registers(conv: ops.Conv, pool: ops.Pool, tuning: Tuning) -> bool:
     filters = Filters.of(conv.weights, conv.groups)
     if pool.reducer != "max" or pool.x.shape != conv.y.shape or filters.depthwise:
         return False
-    direct = not filters.suit_winograd(conv.y, conv.window, lanes)
+    direct = not filters.suit_winograd(conv.y, conv.window, tuning.lanes)
     return direct and geometry.small_windows(pool.tables) is not None
 
 

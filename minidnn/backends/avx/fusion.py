@@ -12,14 +12,15 @@ import numpy as np
 from minidnn import ops
 from minidnn.backends.avx.convolution import pools_in_registers
 from minidnn.backends.avx.fused import Epilogue, Fused, SparseGrad
+from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Space, Storage
 from minidnn.ir.tables import Connections
 
 _Op = TypeVar("_Op", bound=ops.Op)
 
 
-def fuse(program: Sequence[ops.Op], lanes: int) -> list[ops.Op]:
-    return _with_epilogues(_with_sparse_gradients(_with_relu_after_pool(program)), lanes)
+def fuse(program: Sequence[ops.Op], tuning: Tuning) -> list[ops.Op]:
+    return _with_epilogues(_with_sparse_gradients(_with_relu_after_pool(program)), tuning)
 
 
 @dataclass
@@ -95,13 +96,13 @@ def _with_relu_after_pool(program: Sequence[ops.Op]) -> list[ops.Op]:
     return _rewritten(program, changes)
 
 
-def _with_epilogues(program: Sequence[ops.Op], lanes: int) -> list[ops.Op]:
+def _with_epilogues(program: Sequence[ops.Op], tuning: Tuning) -> list[ops.Op]:
     """Folds what follows a convolution or a norm into it. The result runs where the last did."""
     uses, changes = _Uses(program), dict[ops.Op, list[ops.Op]]()
     for op in program:
         if op not in changes and isinstance(op, ops.Conv | ops.ConvGradData | ops.Norm):
             chain = _Chain(op, uses, changes)
-            chain.absorb(lanes)
+            chain.absorb(tuning)
             changes.update({member: [] for member in chain.members})
             changes[chain.members[-1]] = [chain.fused]
     return _rewritten(program, changes)
@@ -118,7 +119,7 @@ class _Chain:
         self.members: list[ops.Op] = [first]
         self.fused = Fused(first, first.writes[0], Epilogue())
 
-    def absorb(self, lanes: int) -> None:
+    def absorb(self, tuning: Tuning) -> None:
         fused, first = self.fused, self.fused.first
         # A norm that uses this batch's moments is never the only reader.
         norm = self._next(ops.Norm)
@@ -130,7 +131,7 @@ class _Chain:
             if add.a.batched and add.b.batched:
                 fused.epilogue.addend = add.b if add.a.storage is fused.y.storage else add.a
                 self._take(add)
-        elif pool and isinstance(first, ops.Conv) and pools_in_registers(first, pool, lanes):
+        elif pool and isinstance(first, ops.Conv) and pools_in_registers(first, pool, tuning):
             fused.pool = self._take(pool)
 
         gate, clamp = self._next(ops.MapGrad), self._next(ops.Map)

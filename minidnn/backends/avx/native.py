@@ -7,6 +7,7 @@ import itertools
 import os
 from typing import Any
 
+from minidnn.backends.avx.tuning import TUNINGS
 from minidnn.errors import BackendError
 
 # Best first. A variant joins this list once it has passed the tests on hardware or an emulator.
@@ -43,7 +44,7 @@ class Kernels:
                 f"the avx backend cannot use the instruction set {self.name!r} on this CPU: "
                 f"unset MINIDNN_ISA, or choose from {', '.join(usable)}"
             )
-        self.lanes: int = usable[self.name].lanes
+        self.tuning = TUNINGS[self.name]
         self._single = self._by_name(usable[self.name])
         self._double = self._by_name(self.lib.minidnn_float64())
 

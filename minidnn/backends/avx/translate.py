@@ -13,15 +13,16 @@ from minidnn.backends.avx.calls import Emitter, Step, divide_up, temporary
 from minidnn.backends.avx.fused import Epilogue, Fused, SparseGrad
 from minidnn.backends.avx.fusion import fuse
 from minidnn.backends.avx.sparse import sparse_gradient
+from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer
 
 INSPECTED_PER_SLOT = 1 << 15
 
 
-def translate(program: ops.Program, lanes: int, fast: bool) -> list[Step]:
+def translate(program: ops.Program, tuning: Tuning, fast: bool) -> list[Step]:
     """Without `fast` there is no fusion and no Winograd: one plain kernel for each op."""
-    emitter = Emitter(program.batch, lanes)
-    for op in fuse(program.ops, lanes) if fast else program.ops:
+    emitter = Emitter(program.batch, tuning)
+    for op in fuse(program.ops, tuning) if fast else program.ops:
         emitter.layer = op.layer
         if isinstance(op, ops.Conv | ops.ConvGradData | ops.Norm):
             op = Fused(op, op.writes[0], Epilogue())

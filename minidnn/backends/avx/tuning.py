@@ -1,0 +1,69 @@
+"""The numbers that choose kernels and share out work: one table for each instruction set.
+
+None depends on the machine's cores or caches, since some of them decide the order of sums.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+class Cycles:
+    """Rough costs of the kernels. Only their sizes beside each other and `Tuning`'s matter."""
+
+    # For each vector.
+    multiply_add, product_row = 0.5, 2
+    winograd_plane, winograd_in, winograd_out, winograd_pack = 1.5, 100, 70, 3
+    depthwise3x3, pad, pool, dropout, sum_copies = 7, 2, 4, 5, 3
+    linear_map, curved_map = 2, 15
+    moments, norm, norm_grad, norm_grad_weights, bias_grad = 2, 3, 4, 3, 1
+    sparse_winner, quad = 3, 1
+    # For each element.
+    pack, transposing_pack, sparse_pack, sparse_unpack, sparse_copy = 0.4, 1.5, 2, 2, 1 / 3
+    strided, fill, index, jitter = 0.5, 0.25, 2, 2
+    softmax, loss, inspect, update = 20, 30, 1, 2
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """An instruction set's table. A field's default holds wherever no set says otherwise."""
+
+    lanes: int
+    cycles: type[Cycles] = Cycles
+
+    # Weights past this many elements are not worth streaming through the cache for few rows.
+    large_weights: int = 1 << 18
+    few_rows: int = 24
+    # A group's own copy of a weight gradient must be paid for by this many rows of work.
+    rows_per_copy: int = 96
+    copies_elements: int = 1 << 23
+    # The least that one part of a call is given.
+    rows_per_part: int = 24
+    steps_per_part: int = 16
+    lines_per_part: int = 4
+    tiles_per_part: int = 6
+    inspected_per_part: int = 1 << 15
+    # Tables list several samples when one has few rows, so that tiles can span samples.
+    table_rows: int = 384
+    table_elements: int = 1 << 24
+
+    # Winograd needs this many inputs and tiles, and must promise to be this much faster.
+    winograd_inputs: int = 8
+    winograd_tiles: int = 4
+    winograd_margin: float = 1.15
+    # Tiles transformed at once. The gradient sums over them, so it wants more.
+    winograd_block: int = 18
+    winograd_grad_block: int = 64
+    # Quads serve up to this many input channels, this many windows at a time.
+    quad_inputs: int = 3
+    quad_block: int = 128
+
+
+# Quads need a shuffle within vectors, which only the wide sets have.
+TUNINGS = {
+    "avx512": Tuning(lanes=16),
+    "wide": Tuning(lanes=16),
+    "avx2": Tuning(lanes=8),
+    "neon": Tuning(lanes=4, quad_inputs=0),
+    "portable": Tuning(lanes=4, quad_inputs=0),
+}
