@@ -36,9 +36,7 @@ def main(sdist_path, wheel_path):
         faults = differences("the sdist", in_sdist, package | container)
         faults += differences("the wheel", wheel.namelist(), installed)
     if faults:
-        sys.exit(
-            "\n".join([*faults, "See packages and package_data in setup.cfg, and MANIFEST.in"])
-        )
+        sys.exit("\n".join([*faults, "See setup.py, package_data in setup.cfg, and MANIFEST.in"]))
     print(f"The sdist and the wheel are complete, with {len(installed)} files to install")
 
 
