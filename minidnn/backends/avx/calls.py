@@ -94,7 +94,8 @@ class Emitter:
     def __init__(self, batch: int, tuning: Tuning) -> None:
         self.batch, self.tuning = batch, tuning
         self.lanes, self.cycles = tuning.lanes, tuning.cycles
-        self.groups = divide_up(batch, group_size(batch))
+        self.group_size = divide_up(batch, tuning.groups)
+        self.groups = divide_up(batch, self.group_size)
         self.steps: list[Step] = []
         self.layer = ""
         self.padded: dict[Any, Buffer] = {}

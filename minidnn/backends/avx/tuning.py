@@ -58,6 +58,21 @@ class Tuning:
     quad_inputs: int = 3
     quad_block: int = 128
 
+    # A batch is cut into this many groups whatever the thread count. Each group sums its own copy
+    # of the weight gradients, and the copies are added in order, so threads never change a bit.
+    groups: int = 16
+    # Work is shared out in parts of at least this many cycles. Cutting up the samples of a batch
+    # ends a chain, so those parts must be far larger, and pay for the bytes that change cores.
+    part_cycles: int = 25_000
+    chain_part_cycles: int = 1_000_000
+    crossing_cycles_per_byte: float = 0.6
+    # A lone sample's calls are halved from this cost on. Its bytes count towards it, because halves
+    # stay in their cores' caches from call to call, and an uncut call would have to fetch one.
+    halved_cycles: int = 12_000
+    fetch_cycles_per_byte: float = 0.15
+    # The activations that a task keeps in flight should fit in the second-level cache.
+    pass_bytes: int = 256 << 10
+
 
 # Quads need a shuffle within vectors, which only the wide sets have.
 TUNINGS = {
