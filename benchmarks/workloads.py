@@ -10,7 +10,7 @@ import numpy as np
 import minidnn as nn
 from minidnn.buffers import Array, Shape
 from minidnn.cli import models
-from minidnn.layers.base import Tensor
+from minidnn.graph.layer import Tensor
 
 CLASSES, BATCH = 10, 64
 Step = Callable[[Tensor], Tensor]

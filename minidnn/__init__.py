@@ -15,12 +15,11 @@ from minidnn.errors import (
     ModelFileError,
     ShapeError,
 )
+from minidnn.graph.layer import Input, Layer
 from minidnn.interop.onnx import from_onnx, to_onnx
 from minidnn.layers import *  # noqa: F403
-from minidnn.layers.base import Input, Layer
 from minidnn.layers.custom import CustomLayer, register_layer
-from minidnn.loading import load
-from minidnn.network import Graph, Network, Sequential
+from minidnn.network import Graph, Network, Sequential, load
 from minidnn.training.callbacks import Callback, CSVLogger, EarlyStopping, ModelCheckpoint
 from minidnn.training.losses import (
     MAE,
@@ -87,6 +86,7 @@ __all__ += layers.__all__
 # Pickles name the module of each class that they hold, so a released path must keep working.
 _MOVED = {
     "engine": "runtime.engine",
+    "layers.base": "graph.layer",
     "snapshot": "training.snapshot",
     "tables": "ir.tables",
     "topology": "graph.topology",

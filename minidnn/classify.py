@@ -9,20 +9,16 @@ import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minidnn.buffers import Array, Shape
 from minidnn.data.images import conform, read_image
 from minidnn.errors import ArgumentError, DataError, ShapeError
-from minidnn.layers import Sigmoid, Softmax
-from minidnn.layers.reshaping import _View
+from minidnn.model import Model, engine_of
 from minidnn.runtime.arrays import as_array
-from minidnn.training.losses import CrossEntropy, SigmoidCrossEntropy
-
-if TYPE_CHECKING:
-    from minidnn.network import Network
+from minidnn.training.probabilities import missing_squash
 
 # The metadata key for [black, white] in the training data, or None if its values were no pixels.
 PIXEL_RANGE = "pixel_range"
@@ -54,7 +50,7 @@ class Prediction(Mapping[str, Any]):
         )
 
 
-def classify(net: Network, images: Any) -> list[Prediction]:
+def classify(net: Model, images: Any) -> list[Prediction]:
     names = class_labels(net)
     return [
         Prediction(names[row.argmax()], float(row.max()), row)
@@ -63,7 +59,7 @@ def classify(net: Network, images: Any) -> list[Prediction]:
     ]
 
 
-def probabilities(net: Network, images: Any) -> Iterator[Array]:
+def probabilities(net: Model, images: Any) -> Iterator[Array]:
     """(images, classes) arrays, for a few images at a time."""
     done = 0
     for batch in input_batches(net, images):
@@ -77,16 +73,16 @@ def probabilities(net: Network, images: Any) -> Iterator[Array]:
         done += len(batch)
 
 
-def input_batches(net: Network, images: Any) -> Iterator[Array]:
+def input_batches(net: Model, images: Any) -> Iterator[Array]:
     """What `predict` takes for these images, a few at a time."""
     shape, channels_first = image_shape(net), net.data_format == "channels_first"
     pixels = (_prepared(net, image, shape) for image in _each(images, shape, channels_first))
-    while chunk := list(itertools.islice(pixels, net._engine.chunk)):
+    while chunk := list(itertools.islice(pixels, engine_of(net).chunk)):
         batch = np.stack(chunk)
         yield np.moveaxis(batch, -1, 1) if channels_first else batch
 
 
-def image_shape(net: Network) -> tuple[int, int, int]:
+def image_shape(net: Model) -> tuple[int, int, int]:
     """The (height, width, channels) that the network takes, whatever its data format."""
     if isinstance(net.input, list) or len(net.input.shape) != 3:
         raise ShapeError(
@@ -97,7 +93,7 @@ def image_shape(net: Network) -> tuple[int, int, int]:
     return height, width, channels
 
 
-def class_labels(net: Network) -> list[str]:
+def class_labels(net: Model) -> list[str]:
     """A name for each probability: the class names, or else their digits."""
     if isinstance(net.output, list) or math.prod(net.output.shape[:-1]) != 1:
         raise ShapeError(
@@ -108,22 +104,18 @@ def class_labels(net: Network) -> list[str]:
     return names if len(names) > 1 else [f"not {names[0]}", names[0]]
 
 
-def _as_probabilities(net: Network, outputs: Array) -> Array:
-    last = net.output
-    while isinstance(last._layer, _View):
-        last = last._inputs[0]
+def _as_probabilities(net: Model, outputs: Array) -> Array:
+    values, squash = outputs.astype(np.float64), missing_squash(net.output, net.loss)
+    if squash == "sigmoid":
+        values = np.exp(-np.logaddexp(0, -values))
+    elif squash == "softmax":
+        values = np.exp(values - values.max(axis=1, keepdims=True))
+        values /= values.sum(axis=1, keepdims=True)
     is_binary = outputs.shape[1] == 1
-    values = outputs.astype(np.float64)
-    if not (isinstance(last._layer, Softmax | Sigmoid) or isinstance(net.loss, CrossEntropy)):
-        if is_binary or isinstance(net.loss, SigmoidCrossEntropy):
-            values = np.exp(-np.logaddexp(0, -values))
-        else:
-            values = np.exp(values - values.max(axis=1, keepdims=True))
-            values /= values.sum(axis=1, keepdims=True)
     return (np.hstack([1 - values, values]) if is_binary else values).astype(outputs.dtype)
 
 
-def _prepared(net: Network, image: Any, shape: tuple[int, int, int]) -> Array:
+def _prepared(net: Model, image: Any, shape: tuple[int, int, int]) -> Array:
     if isinstance(image, np.ndarray):
         pixels = conform(image, shape[:2], shape[2])
     else:

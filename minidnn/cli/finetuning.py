@@ -13,8 +13,8 @@ from minidnn.cli import console, files
 from minidnn.cli.models import Recipe, run_length
 from minidnn.cli.pixels import Values, scales_pixels
 from minidnn.errors import ArgumentError, ModelFileError, ShapeError
-from minidnn.layers.base import Tensor
-from minidnn.layers.reshaping import _View
+from minidnn.graph.layer import Tensor
+from minidnn.training.probabilities import logits_of
 
 LEAST_STEPS = 100
 PEAK_RATE, PEAK_RATE_OF_HEAD = 1e-3, 1e-2
@@ -78,8 +78,7 @@ def _cut(base: nn.Network) -> tuple[Tensor, nn.Layer | None]:
     if isinstance(last, nn.Dense) and len(last.output.shape) == 1:
         return last.input, last
     features: Tensor = base.output
-    while isinstance(features._layer, nn.Softmax | nn.Sigmoid | _View):
-        features = features._inputs[0]
+    features = logits_of(features)
     return features, None
 
 

@@ -10,11 +10,12 @@ from minidnn.classify import PIXEL_RANGE
 from minidnn.cli import console, files
 from minidnn.cli.record import Record, is_unfinished, position
 from minidnn.diagnostics.reports import summary
+from minidnn.model import engine_of
 
 
 def run(options: argparse.Namespace) -> int:
     net = files.open_model(options.model, options.backend)
-    record, topology = Record.of(net), net._engine.topology
+    record, topology = Record.of(net), engine_of(net).topology
     layers: list[dict[str, Any]] = [
         {
             "name": layer.name,
@@ -40,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         "history": record and record.history,
     }
 
-    lines = summary(net._engine).split("\n")
+    lines = summary(net).split("\n")
     if net.class_names:
         lines.append(f"Classes: {', '.join(net.class_names)}")
     if pixel_range := net.metadata.get(PIXEL_RANGE):

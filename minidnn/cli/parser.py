@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from minidnn import __version__
 from minidnn.cli import console
-from minidnn.network import MAX_SEED
+from minidnn.model import MAX_SEED
 
 SAMPLE = "fashion-mnist-sample"
 EXAMPLES = """examples:

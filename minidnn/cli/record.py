@@ -11,6 +11,7 @@ import numpy as np
 
 from minidnn.buffers import Array
 from minidnn.data import Dataset, storage
+from minidnn.model import engine_of
 from minidnn.network import Network
 
 KEY = "run"
@@ -103,7 +104,7 @@ def is_unfinished(net: Network) -> bool:
 
 def position(net: Network, record: Record) -> str:
     """How far a run has come, in words."""
-    batches = net._engine.cursor.batch
+    batches = engine_of(net).cursor.batch
     if batches:
         return f"batch {batches} of epoch {net.epoch + 1}/{record.epochs}"
     return f"epoch {net.epoch}/{record.epochs}"

@@ -15,13 +15,12 @@ from minidnn import ops
 from minidnn.buffers import Array, Buffer, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
-from minidnn.graph.topology import Topology
+from minidnn.compiler.layout import MOMENTS, Layout
 from minidnn.ir.tape import Tape, by_channel
-from minidnn.runtime.parameters import MOMENTS, Parameters
 
 
 class Scorer(Protocol):
-    def _emit(self, tape: Tape, op: ops.Loss) -> None: ...
+    def emit(self, tape: Tape, op: ops.Loss) -> None: ...
 
 
 class Exchange(Protocol):
@@ -46,24 +45,22 @@ class Head(NamedTuple):
 class Lowering:
     """Builds one program."""
 
-    def __init__(
-        self, topology: Topology, parameters: Parameters, batch: int, training: bool = False
-    ) -> None:
-        self.topology, self.parameters = topology, parameters
-        self.tape = tape = Builder(batch, parameters.dtype, training)
+    def __init__(self, layout: Layout, batch: int, training: bool = False) -> None:
+        self.layout = layout
+        self.topology = topology = layout.topology
+        self.tape = tape = Builder(batch, layout.dtype, training)
         self.gradients = Gradients(tape)
-        self.health = parameters.arenas["health"]
+        self.health = layout.arenas["health"]
         self.inputs = [
             tape.input(f"x{index}", topology.outer_shape(tensor))
             for index, tensor in enumerate(topology.inputs)
         ]
         values = dict(zip(topology.inputs, map(self._inward, self.inputs), strict=True))
         for node in topology.nodes:
-            assert node._layer is not None
-            tape.layer = topology.names[node._layer]
-            reads = [values[read] for read in node._inputs]
-            y = node._layer._emit(tape, reads, parameters.buffers[node._layer])
-            values[node] = y.reshape(batch, *node.shape)
+            tape.layer = topology.names[node.layer]
+            reads = [values[read] for read in node.operands]
+            weights = [slot.buffer for slot in layout.slots[node.layer]]
+            values[node] = node.emit(tape, reads, weights)
         tape.layer = ""
         self.outputs = [values[tensor] for tensor in topology.outputs]
 
@@ -80,9 +77,14 @@ class Lowering:
         for index, y in enumerate(outputs):
             self.gradients.add(y, tape.input(f"dy{index}", y.shape[1:]))
         self._backward(forward)
-        for index, x in enumerate(self.inputs):
-            tape.output(f"dx{index}", self.gradients.of(x) or tape.emit(ops.Fill(tape.like(x))).y)
-        return tape.finish()
+        return self._with_input_gradients()
+
+    def gradients_only(self, heads: Sequence[Head]) -> ops.Program:
+        """A training step with no update, which also returns the gradients for its inputs."""
+        forward = list(self.tape.ops)
+        self._score(heads)
+        self._backward(forward)
+        return self._with_input_gradients()
 
     def evaluate(self, heads: Sequence[Head]) -> ops.Program:
         for index, scores in enumerate(self._score(heads)):
@@ -96,11 +98,11 @@ class Lowering:
         clip_norm: float | None,
         ranks: Exchange | None = None,
     ) -> ops.Program:
-        tape, arenas = self.tape, self.parameters.arenas
+        tape, arenas = self.tape, self.layout.arenas
         forward = list(tape.ops)
         scores = self._score(heads)
         self._backward(forward)
-        trained = _merged(self.parameters.trainable(self.topology.layers))
+        trained = _merged([slot.buffer for slot in self.layout.trainable()])
         for frozen in _gaps(trained, arenas["gradients"]):
             tape.emit(ops.Fill(frozen))  # The guard reads the whole arena.
         if ranks is not None:
@@ -111,7 +113,7 @@ class Lowering:
         rates = Buffer.new(Space.INPUT, (3,), tape.dtype, name="rates")
         for weights in trained:
             gradients, first, second = (
-                self.parameters.beside(arena, weights) for arena in ("gradients", *MOMENTS)
+                self.layout.beside(arena, weights) for arena in ("gradients", *MOMENTS)
             )
             tape.emit(
                 ops.Update(rule, gradients, factor, rates, weights, first, second, self.health)
@@ -137,6 +139,12 @@ class Lowering:
             self.tape.output(f"y{index}", y)
         return outputs
 
+    def _with_input_gradients(self) -> ops.Program:
+        tape = self.tape
+        for index, x in enumerate(self.inputs):
+            tape.output(f"dx{index}", self.gradients.of(x) or tape.emit(ops.Fill(tape.like(x))).y)
+        return tape.finish()
+
     def _score(self, heads: Sequence[Head]) -> tuple[Buffer, ...]:
         tape, all_scores = self.tape, []
         for index, (head, y) in enumerate(zip(heads, map(by_channel, self.outputs), strict=True)):
@@ -148,7 +156,7 @@ class Lowering:
             if tape.training:
                 op.scale = Buffer.new(Space.INPUT, (1,), tape.dtype, name=f"scale{index}")
                 op.dy = tape.like(y)
-            head.loss._emit(tape, op)
+            head.loss.emit(tape, op)
             if op.dy:
                 self.gradients.add(y, op.dy)
             all_scores.append(op.scores)
@@ -157,14 +165,14 @@ class Lowering:
     def _backward(self, forward: Sequence[ops.Op]) -> None:
         self.gradients.propagate(forward)
         self.tape.layer = ""
-        for weights in self.parameters.trainable(self.topology.layers):
+        for _, weights in self.layout.trainable():
             gradient = self.gradients.of(weights)
             assert gradient is not None  # Every layer reaches an output.
-            self.tape.deliver(gradient, self.parameters.beside("gradients", weights))
+            self.tape.deliver(gradient, self.layout.beside("gradients", weights))
 
     def _exchange(self, ranks: Exchange, scores: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
         """Make the gradients, the blends and the returned scores those of all ranks together."""
-        tape, arenas = self.tape, self.parameters.arenas
+        tape, arenas = self.tape, self.layout.arenas
         gradients, statistics, blends = arenas["gradients"], arenas["statistics"], tape.blends
         heads = len(scores)
 

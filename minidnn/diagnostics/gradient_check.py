@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from minidnn import arguments, ops
 from minidnn.buffers import Array
-from minidnn.compiler.lowering import Head, Lowering
 from minidnn.errors import ArgumentError, DataError
-from minidnn.layers import Softmax
-from minidnn.network import Network, restore
+from minidnn.model import Model, engine_of, restored, snapshot_of, trainer_of
 from minidnn.runtime.arrays import as_array, as_list
+from minidnn.training.probabilities import final_squash
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -31,14 +30,14 @@ RESOLUTION = {"float32": 1e-3, "float64": 1e-9}
 NUDGE = 1e-2
 
 
-def gradient_check(net: Network, x: Any, y: Any, *, coordinates: int = 32) -> float:
+def gradient_check(net: Model, x: Any, y: Any, *, coordinates: int = 32) -> float:
     """The worst relative error in the gradients of the loss, for the inputs and trainable weights.
 
     Gradients come from the network's own backend, in training mode. They are compared with central
     differences on a float64 copy, at up to `coordinates` places in each array. Expect less than
     1e-3 in float32 and 1e-6 in float64. The network is left as it was.
     """
-    if not isinstance(net, Network):
+    if not isinstance(net, Model):
         raise ArgumentError(f"gradient_check: expected a Sequential or Graph, got {net!r}")
     coordinates = arguments.integer("gradient_check", "coordinates", coordinates)
     rng = np.random.default_rng(0)
@@ -69,9 +68,9 @@ def gradient_check(net: Network, x: Any, y: Any, *, coordinates: int = 32) -> fl
     return max(errors)
 
 
-def _twins(net: Network, y: Any, rng: Generator) -> tuple[Network, Network]:
+def _twins(net: Model, y: Any, rng: Generator) -> tuple[Model, Model]:
     """A copy on the same backend, and a float64 one that draws the same random numbers."""
-    same, exact = net._snapshot(), net._snapshot()
+    same, exact = snapshot_of(net), snapshot_of(net)
     weights = [
         np.where(array == 0, rng.uniform(NUDGE / 2, NUDGE, array.shape), array).astype(net.dtype)
         for array in same.weights or []
@@ -79,24 +78,23 @@ def _twins(net: Network, y: Any, rng: Generator) -> tuple[Network, Network]:
     for layer in exact.blueprint.layers:
         layer.backend = None
     twins = (
-        restore(same._replace(weights=weights), net._engine.parameters.backend),
-        restore(exact._replace(weights=weights, dtype="float64"), "numpy"),
+        restored(Model, same._replace(weights=weights), engine_of(net).parameters.backend),
+        restored(Model, exact._replace(weights=weights, dtype="float64"), "numpy"),
     )
     for twin in twins:
         twin.compile("sgd", same.losses or _losses_for(net, y), loss_weights=same.loss_weights or 1)
     return twins
 
 
-def _losses_for(net: Network, y: Any) -> list[str]:
+def _losses_for(net: Model, y: Any) -> list[str]:
     """For a network that is not compiled: squared error, or for labels cross-entropy."""
-    outputs, losses = net._engine.topology.outputs, []
+    outputs, losses = engine_of(net).topology.outputs, []
     targets = as_list("y", y, [len(output.shape) + 1 for output in outputs])
     for output, values in zip(outputs, targets, strict=True):
         if np.prod(as_array("y", values).shape[1:]) == np.prod(output.shape):
             losses.append("mse")
         else:
-            on_logits = not isinstance(output._layer, Softmax)
-            losses.append("softmax_cross_entropy" if on_logits else "cross_entropy")
+            losses.append("cross_entropy" if final_squash(output) else "softmax_cross_entropy")
     return losses
 
 
@@ -107,31 +105,18 @@ class _Variable(NamedTuple):
     loss_with: Callable[[int, float], float]  # The loss if one of the values were another.
 
 
-class _GradientsOnly(Lowering):
-    def program(self, heads: Sequence[Head]) -> ops.Program:
-        """A training step with no update, which also returns the gradients for its inputs."""
-        forward = list(self.tape.ops)
-        self._score(heads)
-        self._backward(forward)
-        for index, x in enumerate(self.inputs):
-            gradient = self.gradients.of(x)
-            assert gradient is not None  # Every input reaches an output.
-            self.tape.output(f"dx{index}", gradient)
-        return self.tape.finish()
-
-
 class _Step:
     """One batch in training mode. Running it changes neither statistics nor random numbers."""
 
-    def __init__(self, net: Network, x: Any, y: Any) -> None:
-        self.net, self.engine, trainer = net, net._engine, net._compiled("gradient_check")
+    def __init__(self, net: Model, x: Any, y: Any) -> None:
+        self.net, self.engine, trainer = net, engine_of(net), trainer_of(net, "gradient_check")
         self.batch = trainer.samples(x, y).whole()
         self.feeds = trainer.feeds(self.batch)
 
     def gradients(self) -> list[Array]:
         engine = self.engine
-        lowering = _GradientsOnly(engine.topology, engine.parameters, self.batch.size, True)
-        results = engine.compile(lowering.program(self.batch.heads)).run(self.feeds)
+        program = engine.lowering(self.batch.size, True).gradients_only(self.batch.heads)
+        results = engine.compile(program).run(self.feeds)
         inputs = [results[f"dx{index}"] for index in range(len(engine.input_names))]
         return [*inputs, *self.net.get_gradients()]
 
@@ -151,11 +136,10 @@ class _Step:
         for index, name in enumerate(self.engine.input_names):
             self.feeds[name] = np.array(self.feeds[name])  # It may be the caller's own array.
             found.append(self._variable(f"input {index}", False, self.feeds[name]))
-        for layer in self.net.layers:
-            pairs = zip(parameters.specs[layer], parameters.trainable([layer]), strict=False)
-            for spec, buffer in pairs:
-                values = buffer.view(parameters.state.arenas["weights"])
-                found.append(self._variable(f"the {spec.name} of {layer._label}", True, values))
+        for label, buffer in self.engine.layout.trainable():
+            found.append(
+                self._variable(label, True, buffer.view(parameters.state.arenas["weights"]))
+            )
         return found
 
     def _variable(self, label: str, is_weight: bool, array: Array) -> _Variable:

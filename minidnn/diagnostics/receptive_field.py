@@ -6,21 +6,22 @@ tables where it has them, and otherwise through the ops that it emits.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from minidnn import ops
-from minidnn.buffers import Array, Buffer, Shape, Space, Storage
+from minidnn.buffers import Array, Buffer, Space, Storage
 from minidnn.errors import ArgumentError, ShapeError, StateError
+from minidnn.graph.layer import Layer, Tensor, label
+from minidnn.graph.node import Node
 from minidnn.graph.topology import Topology
 from minidnn.ir.tables import Connections, Position, checked_position
 from minidnn.ir.tape import Tape
-from minidnn.layers.base import Layer, Tensor
-from minidnn.layers.conv import ConvTranspose2D, _Conv
+from minidnn.layers.conv import ConvND, ConvTranspose2D
 from minidnn.layers.custom import CustomLayer
-from minidnn.layers.unpooling import _MaxUnpool
+from minidnn.layers.unpooling import MaxUnpoolND
 
 
 def receptive_field(topology: Topology, layer: Layer, position: Any) -> Any:
@@ -29,31 +30,31 @@ def receptive_field(topology: Topology, layer: Layer, position: Any) -> Any:
     This is what the structure connects at inference, whatever the weights and data are. For a
     shared layer it is of the first use.
     """
-    start = next((node for node in topology.nodes if node._layer is layer), None)
+    start = next((node for node in topology.nodes if node.layer is layer), None)
     if start is None or not isinstance(layer, Layer):
-        found = layer._label if isinstance(layer, Layer) else repr(layer)
+        found = label(layer) if isinstance(layer, Layer) else repr(layer)
         raise ArgumentError(
             f"receptive_field: {found} is not a layer of this network: "
             "pass one of its `layers`, or a name"
         )
     try:
-        masks = {start: _start_mask(layer, start, position)}
+        masks: dict[Tensor, Array] = {start: _start_mask(start, position)}
     except ShapeError as error:
-        raise ShapeError(f"receptive_field of {layer._label}: {error}") from None
+        raise ShapeError(f"receptive_field of {label(layer)}: {error}") from None
 
     for node in reversed(topology.nodes):
         mask = masks.pop(node, None)
         if mask is not None and mask.any():
-            for read, reached in zip(node._inputs, _through_layer(node, mask), strict=True):
+            for read, reached in zip(node.operands, _through_layer(node, mask), strict=True):
                 masks[read] = masks.get(read, False) | reached
     fields = [_positions(masks[tensor]) if tensor in masks else [] for tensor in topology.inputs]
     return fields[0] if len(fields) == 1 else fields
 
 
-def _start_mask(layer: Layer, node: Tensor, position: Any) -> Array:
+def _start_mask(node: Node, position: Any) -> Array:
     """Every channel at one position. On a flat output, () is every unit and an index is one."""
     mask = np.zeros(node.shape, bool)
-    tables = layer._tables(*(read.shape for read in node._inputs))
+    tables = node.tables
     if len(node.shape) == 1 and isinstance(position, tuple | list) and not position:
         mask[...] = True
     elif tables is not None:
@@ -68,29 +69,28 @@ def _positions(mask: Array) -> list[Position]:
     return [tuple(position) for position in np.argwhere(mask.any(axis=-1)).tolist()]
 
 
-def _through_layer(node: Tensor, mask: Array) -> list[Array]:
+def _through_layer(node: Node, mask: Array) -> list[Array]:
     """For each input of a layer, the elements that the masked outputs read."""
-    layer, shapes = node._layer, [read.shape for read in node._inputs]
-    assert layer is not None
+    layer, shapes = node.layer, node.shapes
     if isinstance(layer, CustomLayer):
         raise StateError(
-            f"receptive_field: the path leads through {layer._label}, "
+            f"receptive_field: the path leads through {label(layer)}, "
             "a custom layer, whose connections are unknown"
         )
-    tables = layer._tables(*shapes)
+    tables = node.tables
     if tables is None:
-        return _through_ops(layer, shapes, mask)
-    if isinstance(layer, _Conv | ConvTranspose2D):
+        return _through_ops(node, mask)
+    if isinstance(layer, ConvND | ConvTranspose2D):
         mask = _through_filters(layer, mask, shapes[0][-1])
     reached = _through_tables(tables, mask).reshape(shapes[0])
-    if isinstance(layer, _MaxUnpool):
+    if isinstance(layer, MaxUnpoolND):
         # Where a value lands also depends on all that the pool compared.
         return [reached, np.zeros(shapes[1], bool), reached]
     return [reached]
 
 
-def _through_filters(layer: _Conv | ConvTranspose2D, mask: Array, channels: int) -> Array:
-    if isinstance(layer, _Conv) and layer.connection_table is not None:
+def _through_filters(layer: ConvND | ConvTranspose2D, mask: Array, channels: int) -> Array:
+    if isinstance(layer, ConvND) and layer.connection_table is not None:
         return np.asarray(mask @ layer.connection_table.T)
     groups = mask.reshape(*mask.shape[:-1], layer.groups, -1).any(axis=-1)
     return np.repeat(groups, channels // layer.groups, axis=-1)
@@ -107,16 +107,16 @@ def _through_tables(tables: Connections, mask: Array) -> Array:
     return mask
 
 
-def _through_ops(layer: Layer, shapes: Sequence[Shape], mask: Array) -> list[Array]:
+def _through_ops(node: Node, mask: Array) -> list[Array]:
     tape = Tape(1, np.float32)
-    inputs = [tape.new(shape) for shape in shapes]
-    weights = [Buffer.new(Space.STATE, item.shape, tape.dtype) for item in layer._weights(*shapes)]
+    inputs = [tape.new(shape) for shape in node.shapes]
+    weights = [Buffer.new(Space.STATE, item.shape, tape.dtype) for item in node.weights]
     flat_masks: dict[Storage, Array] = {}
 
     def mask_of(buffer: Buffer) -> Any:
         return buffer.view(flat_masks.setdefault(buffer.storage, np.zeros(buffer.size, bool)))
 
-    output = layer._emit(tape, inputs, weights)
+    output = node.emit(tape, inputs, weights)
     mask_of(output)[...] = mask.reshape(output.shape)
     for op in reversed(tape.ops):
         for read, reached in _through_op(op, mask_of(op.writes[0])):

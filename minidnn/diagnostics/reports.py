@@ -10,9 +10,8 @@ from typing import Any
 
 from minidnn import ops
 from minidnn.errors import DataError
+from minidnn.model import Model, engine_of, trainer_of
 from minidnn.runtime.arrays import as_batches
-from minidnn.runtime.engine import Engine
-from minidnn.training.trainer import Trainer
 
 PROFILE_RUNS = 9
 
@@ -36,7 +35,8 @@ def multiply_adds(program: ops.Program) -> Counter[str]:
     return counts
 
 
-def summary(engine: Engine) -> str:
+def summary(net: Model) -> str:
+    engine = engine_of(net)
     topology, parameters = engine.topology, engine.parameters
     work = multiply_adds(engine.lowering(1).predict())
     rows: list[Sequence[Any]] = [("layer", "type", "output", "parameters", "multiply-adds")]
@@ -48,21 +48,23 @@ def summary(engine: Engine) -> str:
         kind = type(layer).__name__ + (" (frozen)" if specs and not layer.trainable else "")
         rows.append((layer.name, kind, layer.output.shape, count, work[layer.name or ""]))
         total += count
-    trainable = sum(buffer.size for buffer in parameters.trainable(topology.layers))
+    trainable = sum(slot.buffer.size for slot in engine.layout.trainable())
     return (
         f"{format_table(rows, '<<<>>')}\n{total:,} parameters ({trainable:,} trainable), "
         f"{work.total():,} multiply-adds per sample, on {parameters.backend.name}"
     )
 
 
-def profile(engine: Engine, trainer: Trainer | None, x: Any, y: Any) -> str:
-    if trainer is None:
+def profile(net: Model, x: Any, y: Any) -> str:
+    engine = engine_of(net)
+    if y is None:
         arrays = as_batches("x", x, engine.input_shapes, engine.parameters.backend)
         if arrays[0].shape[0] == 0:
             raise DataError("x: there are no samples")
         program = engine.lowering(arrays[0].shape[0]).predict()
         feeds = engine.input_feeds(arrays, slice(None))
     else:
+        trainer = trainer_of(net, "profile")
         batch = trainer.samples(x, y).whole()
         program, feeds = trainer.program(batch), trainer.feeds(batch)
     runner = engine.compile(program)

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
 from minidnn import arguments
 from minidnn.buffers import Shape
 from minidnn.errors import ArgumentError, ShapeError
-from minidnn.layers.activation import _Activation
-from minidnn.layers.base import Home, Layer, Tensor, Weight, WeightStore, upstream
-from minidnn.layers.conv import _Linear
+from minidnn.graph.layer import (
+    Layer,
+    Slot,
+    Tensor,
+    Weight,
+    WeightStore,
+    is_built,
+    label,
+    operands_of,
+    pool_to_undo,
+    upstream,
+)
+from minidnn.graph.node import Node, settle
 
 DATA_FORMATS = ("channels_last", "channels_first")
 
@@ -24,7 +35,7 @@ def channels_last(shape: Shape, data_format: str) -> Shape:
 def default_data_format(start: Tensor) -> str:
     """That of the network that a graph is cut from, if there is one."""
     root = upstream([start])[0]
-    return root._data_format or root._read_as
+    return root.data_format or root._read_as
 
 
 class Blueprint(NamedTuple):
@@ -34,6 +45,10 @@ class Blueprint(NamedTuple):
     input_shapes: list[Shape]  # Channels last.
     uses: list[tuple[int, list[int]]]  # (index of the layer, the values that it reads)
     outputs: list[int]
+
+    def starts(self, data_format: str) -> list[Tensor]:
+        """New inputs to `apply` it to."""
+        return [Tensor(None, (), shape, data_format) for shape in self.input_shapes]
 
     def apply(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         values = list(inputs)
@@ -59,27 +74,40 @@ class Topology:
         self.layers = list(twins.values())
         self.names = self._unique_names()
 
+        self._given_inputs = list(inputs)
         self.inputs = [self._own_input(tensor) for tensor in inputs]
-        self.nodes: list[Tensor] = []
-        starts = {tensor._origin: tensor for tensor in self.inputs}
-        made: dict[Tensor, Tensor] = {}
+        self.nodes: list[Node] = []
+        starts = {tensor.origin: tensor for tensor in self.inputs}
+        made: dict[Tensor, Node] = {}
 
         def own(tensor: Tensor) -> Tensor:
-            return starts.get(tensor._origin) or made[tensor]
+            return starts.get(tensor.origin) or made[tensor]
 
         for layer, tensor in uses:
-            made[tensor] = self._own_node(tensor, twins[layer], list(map(own, tensor._given)))
+            made[tensor] = self._own_node(tensor, twins[layer], list(map(own, tensor.inputs)))
             self.nodes.append(made[tensor])
         self.outputs = list(map(own, outputs))
         self.weights = self._collect_weights()
 
-    def claim(self, store: WeightStore) -> None:
-        """Name the layers, and make them this network's alone."""
+    def claim(self, store: WeightStore, slots: Mapping[Layer, list[Slot]]) -> None:
+        """Name the layers, make them this network's alone, and let go of what it was made from."""
         for node in self.nodes:
-            layer = node._layer
-            if layer is not None and layer._home is None:
-                layer.name = self.names[layer]
-                layer._home = Home(store, node)
+            settle(node, self.names[node.layer], store, slots[node.layer])
+        for tensor in self._given_inputs:
+            tensor._read_as = self.data_format
+        self._given_inputs, self.sources = [], {}
+
+    def label(self, layer: Layer) -> str:
+        return f"{type(layer).__name__} {self.names[layer]!r}"
+
+    @functools.cached_property
+    def readers(self) -> dict[Tensor, list[Node]]:
+        """The nodes that read each tensor, in order."""
+        readers: dict[Tensor, list[Node]] = {tensor: [] for tensor in (*self.inputs, *self.nodes)}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.operands):
+                readers[operand].append(node)
+        return readers
 
     def outer_shape(self, tensor: Tensor) -> Shape:
         """The shape of an input or output as the user sees it."""
@@ -88,54 +116,32 @@ class Topology:
 
     def blueprint(self, copy: bool) -> Blueprint:
         values = {tensor: index for index, tensor in enumerate((*self.inputs, *self.nodes))}
-        numbers: dict[Layer | None, int] = {layer: at for at, layer in enumerate(self.layers)}
+        numbers = {layer: at for at, layer in enumerate(self.layers)}
         return Blueprint(
             list(_twins(self.layers, copy_all=True).values()) if copy else self.layers,
             [tensor.shape for tensor in self.inputs],
-            [(numbers[node._layer], [values[read] for read in node._given]) for node in self.nodes],
+            [(numbers[node.layer], [values[read] for read in node.inputs]) for node in self.nodes],
             [values[tensor] for tensor in self.outputs],
         )
 
-    def default_initializer(self, layer: Layer) -> str:
-        """Chosen by the activation that the layer's output reaches first."""
-        reached = {node for node in self.nodes if node._layer is layer}
-        for node in self.nodes:
-            if reached.intersection(node._given) and not isinstance(node._layer, _Linear):
-                if isinstance(node._layer, _Activation):
-                    return node._layer._initializer
-                reached.add(node)
-        return _Activation._initializer
-
     def _own_input(self, given: Tensor) -> Tensor:
-        if given._data_format is not None:  # A network's own tensor, so channels are last.
+        if given.data_format is not None:  # A network's own tensor, so channels are last.
             shape = given.shape
-        elif given._layer is None:
+        elif given.layer is None:
             shape = channels_last(given.shape, self.data_format)
         else:  # The middle of a description, whose shape depends on the layout of its inputs.
-            roots = [tensor for tensor in upstream([given]) if tensor._layer is None]
+            roots = [tensor for tensor in upstream([given]) if tensor.layer is None]
             shape = Topology(roots, [given], self.data_format).outputs[0].shape
         arguments.check_size("Input", "a sample", shape)
-        return self._standing_for(given, Tensor(None, (), shape))
+        return Tensor(None, (), shape, self.data_format, like=given)
 
-    def _own_node(self, given: Tensor, layer: Layer, reads: list[Tensor]) -> Tensor:
+    def _own_node(self, given: Tensor, layer: Layer, reads: list[Tensor]) -> Node:
         try:
-            operands = layer._operands(reads, earlier=self.nodes)
-            node = Tensor(layer, reads, layer._infer([operand.shape for operand in operands]))
+            return Node(layer, operands_of(layer, reads, self.nodes), given, self.data_format)
         except ShapeError as error:
             if layer.name is not None:
                 raise
-            named = str(error).replace(layer._label, self._label(layer), 1)
-            raise type(error)(named) from None
-        node._inputs = tuple(operands)
-        return self._standing_for(given, node)
-
-    def _standing_for(self, given: Tensor, tensor: Tensor) -> Tensor:
-        tensor._origin, tensor._data_format = given._origin, self.data_format
-        tensor.name = given.name
-        return tensor
-
-    def _label(self, layer: Layer) -> str:
-        return f"{type(layer).__name__} {self.names[layer]!r}"
+            raise type(error)(str(error).replace(label(layer), self.label(layer), 1)) from None
 
     def _unique_names(self) -> dict[Layer, str]:
         """Names given here come first, then those that copies bring, then generated ones."""
@@ -160,18 +166,17 @@ class Topology:
     def _collect_weights(self) -> dict[Layer, list[Weight]]:
         weights: dict[Layer, list[Weight]] = {}
         for layer, source in self.sources.items():
-            if source._home is not None:
-                weights[layer] = _weights_for(source.output)
+            if is_built(source):
+                weights[layer] = cast(Node, source.output).weights
         for node in self.nodes:
-            assert node._layer is not None
-            label, needed = self._label(node._layer), _weights_for(node)
+            owner, needed = self.label(node.layer), node.weights
             for weight in needed:
-                arguments.check_size(label, f"the {weight.name}", weight.shape)
-            held = [weight.shape for weight in weights.setdefault(node._layer, needed)]
+                arguments.check_size(owner, f"the {weight.name}", weight.shape)
+            held = [weight.shape for weight in weights.setdefault(node.layer, needed)]
             if held != [weight.shape for weight in needed]:
                 raise ShapeError(
-                    f"{label} has weights of shapes {held} from an earlier use, but its input "
-                    f"of shape {node._given[0].shape} needs {[weight.shape for weight in needed]}"
+                    f"{owner} has weights of shapes {held} from an earlier use, but its input "
+                    f"of shape {node.inputs[0].shape} needs {[weight.shape for weight in needed]}"
                 )
         return {layer: weights[layer] for layer in self.layers}
 
@@ -180,30 +185,30 @@ def _uses_between(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> list[tuple[Layer, Tensor]]:
     """Each use of a layer, with its result, in an order that can run."""
-    starts = {tensor._origin for tensor in inputs}
+    starts = {tensor.origin for tensor in inputs}
     if len(starts) < len(inputs):
         raise ShapeError("Graph: the same input is listed twice")
-    reached = upstream(outputs, until=lambda tensor: tensor._origin in starts)
-    inner = [tensor for tensor in reached if tensor._origin not in starts]
+    reached = upstream(outputs, until=lambda tensor: tensor.origin in starts)
+    inner = [tensor for tensor in reached if tensor.origin not in starts]
     for tensor in inner:
-        if tensor._layer is None:
-            reader = next((use._layer for use in inner if tensor in use._given), None)
+        if tensor.layer is None:
+            reader = next((use.layer for use in inner if tensor in use.inputs), None)
             raise ShapeError(
-                f"Graph is disconnected: {reader._label if reader else 'an output'} needs "
+                f"Graph is disconnected: {label(reader) if reader else 'an output'} needs "
                 f"{_describe(tensor)}, which is not among the graph's inputs"
             )
-    origins = {tensor._origin for tensor in reached}
+    origins = {tensor.origin for tensor in reached}
     for index, tensor in enumerate(inputs):
-        if tensor._origin not in origins:
+        if tensor.origin not in origins:
             raise ShapeError(
                 f"Graph is disconnected: input {index}, {_describe(tensor)}, reaches no output"
             )
-    return [(tensor._layer, tensor) for tensor in inner if tensor._layer is not None]
+    return [(tensor.layer, tensor) for tensor in inner if tensor.layer is not None]
 
 
 def _describe(tensor: Tensor) -> str:
-    if tensor._layer is not None:
-        return f"the output of {tensor._layer._label}"
+    if tensor.layer is not None:
+        return f"the output of {label(tensor.layer)}"
     return f"{f'Input {tensor.name!r}' if tensor.name else 'an Input'} of shape {tensor.shape}"
 
 
@@ -211,19 +216,20 @@ def _twins(layers: Sequence[Layer], copy_all: bool) -> dict[Layer, Layer]:
     """Each layer, or an unbuilt copy if it or its pool is built. Unpooling follows its pool."""
 
     def must_copy(layer: Layer) -> bool:
-        return copy_all or any(item and item._home for item in (layer, layer._pool_to_undo))
+        return copy_all or any(item and is_built(item) for item in (layer, pool_to_undo(layer)))
 
-    twins = {layer: layer._unbuilt_copy() if must_copy(layer) else layer for layer in layers}
+    twins = {layer: _unbuilt_copy(layer) if must_copy(layer) else layer for layer in layers}
     for twin in twins.values():
-        pool = twin._pool_to_undo
+        pool = pool_to_undo(twin)
         if pool is not None:
             vars(twin)["pool"] = twins.get(pool, pool)
     return twins
 
 
-def _weights_for(node: Tensor) -> list[Weight]:
-    assert node._layer is not None
-    return node._layer._weights(*(read.shape for read in node._inputs))
+def _unbuilt_copy(layer: Layer) -> Layer:
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), _home=None, _known={})
+    return twin
 
 
 def _snake_case(name: str) -> str:

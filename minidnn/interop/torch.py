@@ -13,10 +13,10 @@ from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array
 from minidnn.errors import ArgumentError, BackendError, DataError, ShapeError, import_extra
+from minidnn.graph.layer import Layer
 from minidnn.graph.topology import DATA_FORMATS
-from minidnn.layers.base import Layer
-from minidnn.layers.pooling import MaxPool2D, _FractionalMaxPool, _LPPool, _Pool
-from minidnn.layers.unpooling import _Spread
+from minidnn.layers.pooling import FractionalMaxPoolND, LPPoolND, MaxPool2D, Pool
+from minidnn.layers.unpooling import Spread
 from minidnn.layers.windows import Size
 from minidnn.runtime.eager import Pooler
 
@@ -88,7 +88,7 @@ class _PoolFunction(torch.autograd.Function):
             )
             saved = {name: memory.tensor(array) for name, array in arrays.items()}
         # Only LP's gradient reads the output. After the others, a ReLU may work in place.
-        y = saved["y"] if issubclass(pooler.kind, _LPPool) else saved.pop("y")
+        y = saved["y"] if issubclass(pooler.kind, LPPoolND) else saved.pop("y")
         ctx.save_for_backward(x, *saved.values())
         ctx.names, ctx.pooler, ctx.memory, ctx.random = list(saved), pooler, memory, random
         return y
@@ -117,7 +117,7 @@ class Pooling(torch.nn.Module):
     ) -> None:
         super().__init__()
         owner = type(self).__name__
-        if not isinstance(layer, _Pool | _Spread):
+        if not isinstance(layer, Pool | Spread):
             raise ArgumentError(
                 f"{owner}: layer must be a pooling layer of one input, such as nn.AvgPool2D(2), "
                 f"got {layer!r}"
@@ -125,7 +125,7 @@ class Pooling(torch.nn.Module):
         self.data_format = arguments.choice(owner, "data_format", data_format, DATA_FORMATS)
         self.backend = (layer.backend or "auto") if backend is None else backend
         self._pooler, self._rank = Pooler.of(layer), layer._rank
-        self._is_random = isinstance(layer, _FractionalMaxPool) and layer._is_random
+        self._is_random = isinstance(layer, FractionalMaxPoolND) and layer._is_random
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         self._check(x)

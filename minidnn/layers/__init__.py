@@ -1,5 +1,6 @@
 """Every built-in layer."""
 
+from minidnn.graph.layer import LAYERS
 from minidnn.layers.activation import (
     ELU,
     GELU,
@@ -20,7 +21,6 @@ from minidnn.layers.activation import (
     Softsign,
     Tanh,
 )
-from minidnn.layers.base import LAYERS
 from minidnn.layers.conv import Conv1D, Conv2D, Conv3D, ConvTranspose2D, Dense
 from minidnn.layers.merge import Add, Concat, Multiply
 from minidnn.layers.normalization import BatchNorm, ChannelScale, L2Normalize, LocalResponseNorm

@@ -11,14 +11,14 @@ import numpy as np
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
+from minidnn.graph.layer import Layer, Option
 from minidnn.ir.tape import Tape
-from minidnn.layers.base import Layer, Option
 
 
-class _Activation(Layer):
+class Activation(Layer):
     _pointwise = True
     # Suits the kernel that feeds this activation.
-    _initializer: ClassVar[str] = "glorot_uniform"
+    suited_initializer: ClassVar[str] = "glorot_uniform"
     _function: ClassVar[str]
 
     def _settings(self) -> tuple[float, ...]:
@@ -28,8 +28,8 @@ class _Activation(Layer):
         return tape.map(self._function, inputs[0], *self._settings())
 
 
-class _Rectifier(_Activation):
-    _initializer = "he_uniform"
+class _Rectifier(Activation):
+    suited_initializer = "he_uniform"
 
 
 class ReLU(_Rectifier):
@@ -65,8 +65,8 @@ class ELU(_Rectifier):
         return self.alpha, 1.0
 
 
-class SELU(_Activation):
-    _function, _initializer = "elu", "lecun_normal"
+class SELU(Activation):
+    _function, suited_initializer = "elu", "lecun_normal"
 
     def _settings(self) -> tuple[float, ...]:
         return 1.6732632423543772, 1.0507009873554805
@@ -90,43 +90,43 @@ class Softplus(_Rectifier):
     _function = "softplus"
 
 
-class HardSigmoid(_Activation):
+class HardSigmoid(Activation):
     """clip(x / 6 + 1 / 2, 0, 1)."""
 
     _function = "hard_sigmoid"
 
 
-class Sigmoid(_Activation):
+class Sigmoid(Activation):
     _function = "sigmoid"
 
 
-class Tanh(_Activation):
+class Tanh(Activation):
     _function = "tanh"
 
 
-class Softsign(_Activation):
+class Softsign(Activation):
     _function = "softsign"
 
 
-class Asinh(_Activation):
+class Asinh(Activation):
     _function = "asinh"
 
 
-class ScaledTanh(_Activation):
+class ScaledTanh(Activation):
     """LeCun's 1.7159 * tanh(2x / 3)."""
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
         return tape.map("affine", tape.map("tanh", tape.map("affine", inputs[0], 2 / 3)), 1.7159)
 
 
-class Softmax(_Activation):
+class Softmax(Activation):
     """Across channels."""
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
         return tape.emit(ops.Softmax(inputs[0], tape.like(inputs[0]))).y
 
 
-class Power(_Activation):
+class Power(Activation):
     _function = "power"
 
     def __init__(self, exponent: float, **options: Option) -> None:

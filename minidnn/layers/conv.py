@@ -11,17 +11,17 @@ import numpy as np
 from minidnn import arguments, ops
 from minidnn.buffers import Array, Buffer, Shape
 from minidnn.errors import ArgumentError, ShapeError
+from minidnn.graph.layer import Layer, Option, Weight
 from minidnn.ir.tables import Connections, Sliding
 from minidnn.ir.tape import Tape, volume
 from minidnn.layers import initializers
-from minidnn.layers.base import Layer, Option, Weight
 from minidnn.layers.windows import Size, Windowed
 
 if TYPE_CHECKING:
     from numpy.random import Generator
 
 
-class _Linear(Layer):
+class Linear(Layer):
     def _set_linear(self, use_bias: Any, initializer: Any) -> None:
         self.use_bias = arguments.flag(self._label, "use_bias", use_bias)
         if initializer is not None:
@@ -39,7 +39,7 @@ class _Linear(Layer):
         return [Weight("kernel", shape, initial), *bias]
 
 
-class Dense(_Linear):
+class Dense(Linear):
     """x @ kernel + bias, on the last axis."""
 
     _pointwise = True
@@ -65,7 +65,7 @@ class Dense(_Linear):
         return tape.emit(ops.Conv(x, _volume_kernel(weights[0]), bias, y, ops.Window())).y
 
 
-class _Conv(_Linear, Windowed):
+class ConvND(Linear, Windowed):
     """`connection_table[i, f]` says whether filter f reads input channel i, as in LeNet-5."""
 
     def __init__(
@@ -143,25 +143,25 @@ class _Conv(_Linear, Windowed):
         ).y
 
 
-class Conv1D(_Conv):
+class Conv1D(ConvND):
     """Convolution over (length, channels)."""
 
     _rank = 1
 
 
-class Conv2D(_Conv):
+class Conv2D(ConvND):
     """Convolution over (height, width, channels)."""
 
     _rank = 2
 
 
-class Conv3D(_Conv):
+class Conv3D(ConvND):
     """Convolution over (depth, height, width, channels)."""
 
     _rank = 3
 
 
-class ConvTranspose2D(_Linear, Windowed):
+class ConvTranspose2D(Linear, Windowed):
     """The data gradient of a convolution. With "same" padding it enlarges by exactly `stride`."""
 
     _rank = 2

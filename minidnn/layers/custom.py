@@ -11,8 +11,8 @@ import numpy as np
 from minidnn import arguments, ops
 from minidnn.buffers import Array, Buffer, Shape
 from minidnn.errors import ArgumentError, ShapeError
+from minidnn.graph.layer import LAYERS, Layer, Weight
 from minidnn.ir.tape import Tape
-from minidnn.layers.base import LAYERS, Layer, Weight
 
 if TYPE_CHECKING:
     from numpy.random import Generator

@@ -10,9 +10,9 @@ import numpy as np
 
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
+from minidnn.graph.layer import Layer
 from minidnn.ir.tape import Tape
-from minidnn.layers.base import Layer
-from minidnn.layers.reshaping import _AlongAxis
+from minidnn.layers.reshaping import AlongAxis
 
 
 class _Elementwise(Layer):
@@ -40,7 +40,7 @@ class Multiply(_Elementwise):
     _function = "multiply"
 
 
-class Concat(_AlongAxis):
+class Concat(AlongAxis):
     _arity = None
 
     def _output_shape(self, *shapes: Shape) -> Shape:

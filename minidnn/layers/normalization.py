@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
+from minidnn.graph.layer import Layer, Option, Weight
 from minidnn.ir.tape import Tape, by_channel
-from minidnn.layers.base import Layer, Option, Weight
 
 
 class ChannelScale(Layer):

@@ -11,10 +11,10 @@ import numpy as np
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape, Space
 from minidnn.errors import ShapeError
+from minidnn.graph.layer import Option
 from minidnn.ir import tables
 from minidnn.ir.tables import Connections, Position
 from minidnn.ir.tape import Tape, volume
-from minidnn.layers.base import Option
 from minidnn.layers.windows import Size, Spatial, Windowed
 
 
@@ -25,7 +25,7 @@ class _Extent(NamedTuple):
     cells: int  # In all its windows together, at most.
 
 
-class _Pool(Spatial):
+class Pool(Spatial):
     _reducer: ClassVar[ops.Reducer]
 
     def _extents(self, shape: Shape) -> list[_Extent]:
@@ -63,7 +63,7 @@ class _Pool(Spatial):
         return Buffer.constant(self._connections(shape).pack())
 
 
-class _SlidingPool(_Pool, Windowed):
+class _SlidingPool(Pool, Windowed):
     count_include_pad = False
 
     def _set_pool(self, kernel_size: Any, stride: Any, *others: Any) -> None:
@@ -133,7 +133,7 @@ class _AvgPool(_SlidingPool):
         self.count_include_pad = arguments.flag(self._label, "count_include_pad", count_include_pad)
 
 
-class _LPPool(_SlidingPool):
+class LPPoolND(_SlidingPool):
     """(sum |x|^p)^(1/p), or with `signed` the same of x itself."""
 
     _reducer = "power"
@@ -167,7 +167,7 @@ class _LPPool(_SlidingPool):
         return op
 
 
-class _AdaptivePool(_Pool):
+class _AdaptivePool(Pool):
     """Output i reads [floor(i * length / size), ceil((i + 1) * length / size))."""
 
     def __init__(self, output_size: Size, **options: Option) -> None:
@@ -182,7 +182,7 @@ class _AdaptivePool(_Pool):
         return list(map(tables.adaptive, shape[:-1], self.output_size))
 
 
-class _GlobalPool(_Pool):
+class _GlobalPool(Pool):
     """One value per channel, with no spatial axes. Its one output position is (0, ...)."""
 
     def _extents(self, shape: Shape) -> list[_Extent]:
@@ -199,7 +199,7 @@ class _GlobalPool(_Pool):
         return super().out2in((0,) * self._rank if nowhere else position)
 
 
-class _FractionalMaxPool(_Pool):
+class FractionalMaxPoolND(Pool):
     """With `random_u=None`, each training step draws u, and inference uses 0.5."""
 
     _reducer = "max"
@@ -275,15 +275,15 @@ class AvgPool3D(_AvgPool):
     _rank = 3
 
 
-class LPPool1D(_LPPool):
+class LPPool1D(LPPoolND):
     _rank = 1
 
 
-class LPPool2D(_LPPool):
+class LPPool2D(LPPoolND):
     _rank = 2
 
 
-class LPPool3D(_LPPool):
+class LPPool3D(LPPoolND):
     _rank = 3
 
 
@@ -335,9 +335,9 @@ class GlobalAvgPool3D(_GlobalPool):
     _rank, _reducer = 3, "sum"
 
 
-class FractionalMaxPool2D(_FractionalMaxPool):
+class FractionalMaxPool2D(FractionalMaxPoolND):
     _rank = 2
 
 
-class FractionalMaxPool3D(_FractionalMaxPool):
+class FractionalMaxPool3D(FractionalMaxPoolND):
     _rank = 3

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
+from minidnn.graph.layer import Layer, Option
 from minidnn.ir.tape import Tape
-from minidnn.layers.base import Layer, Option
 
 
 class Dropout(Layer):
@@ -27,7 +27,7 @@ class Dropout(Layer):
         return tape.emit(ops.Dropout(x, tape.random, tape.like(x), tape.stream(), self.rate)).y
 
 
-class _Augmentation(Layer):
+class Augmentation(Layer):
     _pointwise = True  # At inference, which is what tables describe.
     _flip = False
     pixels = 0
@@ -50,13 +50,13 @@ class _Augmentation(Layer):
         return tape.emit(jitter).y
 
 
-class RandomFlip(_Augmentation):
+class RandomFlip(Augmentation):
     """Mirrors half of the samples left to right."""
 
     _flip = True
 
 
-class RandomShift(_Augmentation):
+class RandomShift(Augmentation):
     """Moves each sample by up to `pixels` along each spatial axis, filling with zeros."""
 
     def __init__(self, pixels: int, **options: Option) -> None:

@@ -10,23 +10,23 @@ from minidnn import arguments
 from minidnn.arguments import MAX_ELEMENTS, MAX_RANK
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
+from minidnn.graph.layer import Layer, Option
 from minidnn.ir.tape import Tape
-from minidnn.layers.base import Layer, Option
 
 
-class _View(Layer):
+class View(Layer):
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
         return inputs[0]
 
 
-class Flatten(_View):
+class Flatten(View):
     """In channels-last order."""
 
     def _output_shape(self, *shapes: Shape) -> Shape:
         return (math.prod(shapes[0]),)
 
 
-class Reshape(_View):
+class Reshape(View):
     """`shape` leaves the batch out, and one size may be -1."""
 
     def __init__(self, shape: Sequence[int], **options: Option) -> None:
@@ -89,7 +89,7 @@ class ZeroPad2D(Layer):
         return tape.pad(inputs[0], corner, self._output_shape(inputs[0].shape[1:]))
 
 
-class _AlongAxis(Layer):
+class AlongAxis(Layer):
     """`axis` counts the batch as 0, and may be negative."""
 
     def __init__(self, axis: int = -1, **options: Option) -> None:
@@ -109,7 +109,7 @@ class _AlongAxis(Layer):
         return (*shape[:axis], value, *shape[axis + 1 :])
 
 
-class Slice(_AlongAxis):
+class Slice(AlongAxis):
     """x[start:stop] along one axis. Bounds may be negative, and `stop` may be None."""
 
     def __init__(self, start: int, stop: int | None, axis: int = -1, **options: Option) -> None:

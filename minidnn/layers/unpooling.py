@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ArgumentError, ShapeError
+from minidnn.graph.layer import Layer, Option
 from minidnn.ir.tables import Connections, Sliding
 from minidnn.ir.tape import Tape, volume
-from minidnn.layers.base import Layer, Option
-from minidnn.layers.pooling import _Pool
+from minidnn.layers.pooling import Pool
 from minidnn.layers.windows import Size, Spatial
 
 
-class _MaxUnpool(Spatial):
+class MaxUnpoolND(Spatial):
     """Puts each value where `pool` found its maximum, adding where windows chose the same cell.
 
     In a network it has two more inputs, which the graph adds: the pool's input and output.
@@ -22,7 +22,7 @@ class _MaxUnpool(Spatial):
 
     def __init__(self, pool: Layer, **options: Option) -> None:
         super().__init__(**options)
-        if not (isinstance(pool, _Pool) and pool._reducer == "max" and pool._rank == self._rank):
+        if not (isinstance(pool, Pool) and pool._reducer == "max" and pool._rank == self._rank):
             raise ArgumentError(
                 f"{self._label}: pool must be a {self._rank}-D max pooling layer, got {pool!r}"
             )
@@ -55,7 +55,7 @@ class _MaxUnpool(Spatial):
         return tape.emit(ops.PoolGrad(x, pool.tables, y, "max", pool.indices)).dx
 
 
-class _Spread(Spatial):
+class Spread(Spatial):
     kernel_size: Shape
     stride: Shape
 
@@ -86,7 +86,7 @@ class _Spread(Spatial):
         return tape.emit(ops.PoolGrad(volume(x), tables, y, "sum")).dx
 
 
-class _AvgUnpool(_Spread):
+class _AvgUnpool(Spread):
     """Copies each value over its window. Overlapping windows add up."""
 
     def __init__(self, kernel_size: Size, stride: Size | None = None, **options: Option) -> None:
@@ -95,7 +95,7 @@ class _AvgUnpool(_Spread):
         self.stride = self.kernel_size if stride is None else self._sizes("stride", stride)
 
 
-class Upsample2D(_Spread):
+class Upsample2D(Spread):
     """Repeats each pixel `size` times along each axis."""
 
     _rank = 2
@@ -105,15 +105,15 @@ class Upsample2D(_Spread):
         self.size = self.kernel_size = self.stride = self._sizes("size", size)
 
 
-class MaxUnpool1D(_MaxUnpool):
+class MaxUnpool1D(MaxUnpoolND):
     _rank = 1
 
 
-class MaxUnpool2D(_MaxUnpool):
+class MaxUnpool2D(MaxUnpoolND):
     _rank = 2
 
 
-class MaxUnpool3D(_MaxUnpool):
+class MaxUnpool3D(MaxUnpoolND):
     _rank = 3
 
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from minidnn import arguments
 from minidnn.buffers import Shape
 from minidnn.errors import ShapeError
+from minidnn.graph.layer import Layer
 from minidnn.ir.tables import Sliding
-from minidnn.layers.base import Layer
 
 Size = int | tuple[int, ...] | list[int]
 

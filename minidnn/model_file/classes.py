@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from minidnn.arguments import Registry
 from minidnn.errors import MinidnnError, ModelFileError
-from minidnn.layers.base import LAYERS
+from minidnn.graph.layer import LAYERS
 from minidnn.model_file import fields
 from minidnn.training.losses import LOSSES
 from minidnn.training.optimizers import OPTIMIZERS

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from minidnn.errors import MinidnnError, ModelFileError
 from minidnn.graph.topology import Blueprint, Topology
-from minidnn.layers.base import Tensor
-from minidnn.layers.pooling import _Pool
-from minidnn.layers.unpooling import _Spread
+from minidnn.layers.pooling import Pool
+from minidnn.layers.unpooling import Spread
 
 MAX_USES = 10_000
 MAX_CONNECTIONS = 50_000
@@ -17,9 +16,7 @@ MAX_COUNTER = 2**63 - 1
 
 def bounded_topology(blueprint: Blueprint, data_format: str) -> Topology:
     """Every shape of the network, found without allocating weights or tables."""
-    inputs = [Tensor(None, (), shape) for shape in blueprint.input_shapes]
-    for tensor in inputs:
-        tensor._data_format = data_format
+    inputs = blueprint.starts(data_format)
     try:
         topology = Topology(inputs, blueprint.apply(inputs), data_format)
     except MinidnnError:
@@ -28,9 +25,9 @@ def bounded_topology(blueprint: Blueprint, data_format: str) -> Topology:
         raise ModelFileError(f"the layers do not fit together: {error!r}") from error
 
     cells = sum(
-        node._layer._table_cells(node._inputs[0].shape)
+        node.layer._table_cells(node.shapes[0])
         for node in topology.nodes
-        if isinstance(node._layer, _Pool | _Spread)
+        if isinstance(node.layer, Pool | Spread)
     )
     if cells > MAX_TABLE_CELLS:
         raise ModelFileError(

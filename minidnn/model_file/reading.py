@@ -11,8 +11,8 @@ import numpy as np
 from minidnn.arguments import MAX_ELEMENTS, MAX_RANK
 from minidnn.buffers import Array, Shape
 from minidnn.errors import ModelFileError
+from minidnn.graph.layer import Layer, Weight, label
 from minidnn.graph.topology import DATA_FORMATS, Blueprint, Topology
-from minidnn.layers.base import Layer, Weight
 from minidnn.model_file import fields, limits
 from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
 from minidnn.model_file.writing import PREPROCESSING
@@ -152,11 +152,11 @@ def _state(
     weights, trained = [], []
     for layer, specs in topology.weights.items():
         arrays, pairs = (
-            fields.listed(f"{layer._label} {key}", entries[layer][key], len(specs), len(specs))
+            fields.listed(f"{label(layer)} {key}", entries[layer][key], len(specs), len(specs))
             for key in ("weights", "moments")
         )
         for spec, array, pair in zip(specs, arrays, pairs, strict=True):
-            place = f"{layer._label} {spec.name}"
+            place = f"{label(layer)} {spec.name}"
             weights.append(_array(place, array, spec.shape, dtype))
             _check_moments(f"the moments of {place}", pair, spec, dtype)
             if not spec.is_statistic:

@@ -10,8 +10,8 @@ import numpy as np
 
 from minidnn.buffers import Array
 from minidnn.errors import ModelFileError
-from minidnn.layers.base import Layer
-from minidnn.layers.conv import _Conv
+from minidnn.graph.layer import Layer, label
+from minidnn.layers.conv import ConvND
 from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
 from minidnn.model_file.limits import bounded_topology
 from minidnn.training.snapshot import Snapshot
@@ -45,9 +45,9 @@ def _layer(layer: Layer, numbers: dict[Layer, int]) -> dict[str, Any]:
     for argument, value in list(entry["config"].items()):
         if isinstance(value, Layer):
             if value not in numbers:
-                raise ModelFileError(f"{layer._label}: {argument} is a layer outside the network")
+                raise ModelFileError(f"{label(layer)}: {argument} is a layer outside the network")
             links[argument] = numbers[entry["config"].pop(argument)]
-    if isinstance(layer, _Conv):  # As an array, whose size is not limited as a list's is.
+    if isinstance(layer, ConvND):  # As an array, whose size is not limited as a list's is.
         entry["config"]["connection_table"] = layer.connection_table
     return entry | {
         "links": links,

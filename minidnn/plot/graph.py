@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
+from minidnn.model import engine_of
+from minidnn.network import Network
 from minidnn.plot.text import dot_string
-
-if TYPE_CHECKING:
-    from minidnn.network import Network
 
 _STYLE = (
     "graph [ranksep=0.25];",
@@ -20,7 +18,7 @@ _END_COLOUR, _WEIGHTS_COLOUR, _PLAIN_COLOUR = "#fdebd0", "#d6e6f7", "#f4f5f7"
 
 def to_dot(net: Network) -> str:
     """The text of a graph with a box for each use of a layer. `dot -Tpng` draws it."""
-    topology = net._engine.topology
+    topology = engine_of(net).topology
     names = {tensor: f"n{at}" for at, tensor in enumerate((*topology.inputs, *topology.nodes))}
     lines = list(_STYLE)
 
@@ -33,13 +31,12 @@ def to_dot(net: Network) -> str:
     for tensor in topology.inputs:
         box(names[tensor], _END_COLOUR, "input")
     for node in topology.nodes:
-        layer = node._layer
-        assert layer is not None
+        layer = node.layer
         specs = topology.weights[layer]
         count = sum(math.prod(spec.shape) for spec in specs if not spec.is_statistic)
         kind = type(layer).__name__ + (f", {count:,} parameters" if count else "")
         box(names[node], _WEIGHTS_COLOUR if count else _PLAIN_COLOUR, layer.name or "", kind)
-        for read in node._inputs:
+        for read in node.operands:
             arrow(names[read], names[node], read.shape)
     for at, tensor in enumerate(topology.outputs):
         box(f"output{at}", _END_COLOUR, "output")

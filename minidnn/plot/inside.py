@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minidnn.buffers import Array
+from minidnn.classify import input_batches
 from minidnn.errors import ArgumentError
+from minidnn.graph.layer import Layer, Tensor, label
 from minidnn.layers import BatchNorm, Conv2D
-from minidnn.layers.activation import _Activation
-from minidnn.layers.base import Layer, Tensor
+from minidnn.layers.activation import Activation
+from minidnn.model import engine_of
 from minidnn.network import Graph, Network
 from minidnn.plot.canvas import PLAIN, draw_image, mosaic, new_figure, stretched
 from minidnn.plot.text import shortened
@@ -31,7 +33,7 @@ def filters(net: Network, *, layer: Layer | str | None = None) -> Figure:
     """
     chosen = _convolutions(net, "filters")[0] if layer is None else _find(net, layer)
     if not isinstance(chosen, Conv2D):
-        raise ArgumentError(f"filters: expected a Conv2D layer, got {chosen._label}")
+        raise ArgumentError(f"filters: expected a Conv2D layer, got {label(chosen)}")
     kernels = np.moveaxis(chosen.get_weights()[0], -1, 0)
     title = f"{_some(min(len(kernels), MOST_FILTERS), len(kernels))} filters of {_name(chosen)}"
     kernels = kernels[:MOST_FILTERS]
@@ -58,8 +60,6 @@ def feature_maps(net: Network, image: Any, *, layer: Layer | str | None = None) 
 
     Draws the output of `layer`, or the first channels after each of a few convolutions.
     """
-    from minidnn.classify import input_batches
-
     x = next(input_batches(net, image), np.empty(0))
     if len(x) != 1:
         raise ArgumentError("feature_maps: expected exactly one image")
@@ -70,9 +70,9 @@ def feature_maps(net: Network, image: Any, *, layer: Layer | str | None = None) 
     else:
         chosen = _find(net, layer)
         if len(chosen.output.shape) != 3:
-            raise ArgumentError(f"feature_maps: {chosen._label} gives no maps of height and width")
+            raise ArgumentError(f"feature_maps: {label(chosen)} gives no maps of height and width")
         shown = {chosen: chosen.output}
-    backend = net._engine.parameters.backend
+    backend = engine_of(net).parameters.backend
     outputs = Graph(net.input, list(shown.values()), backend, dtype=net.dtype).predict(x)
     arrays = [x, *(outputs if len(shown) > 1 else [outputs])]
     if net.data_format == "channels_first":
@@ -106,8 +106,8 @@ def _maps(values: Array) -> Array:
 
 def _activated(net: Network, tensor: Tensor) -> Tensor:
     """Follow a convolution's output through its batch norm and activation."""
-    for node in net._engine.topology.nodes:
-        if tensor in node._inputs and isinstance(node._layer, BatchNorm | _Activation):
+    for node in engine_of(net).topology.nodes:
+        if tensor in node.operands and isinstance(node.layer, BatchNorm | Activation):
             tensor = node
     return tensor
 

@@ -20,7 +20,8 @@ from minidnn.buffers import Array, Buffer, Shape, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
 from minidnn.errors import ShapeError
-from minidnn.layers.base import Layer
+from minidnn.graph.layer import Layer, Tensor, label
+from minidnn.graph.node import Node
 from minidnn.runtime.arrays import enough_memory, on_device_of
 
 CACHED_PROGRAMS = 32
@@ -121,12 +122,12 @@ def _traced(
     """The layer's forward ops, their input and their results."""
     layer, (batch, *sample) = pooler.layer(), shape
     if 0 in sample:
-        raise ShapeError(f"{layer._label}: only the batch may be empty, got shape {shape}")
-    arguments.check_size(layer._label, "one sample", shape[1:])
-    output_shape = layer._infer([shape[1:]])
+        raise ShapeError(f"{label(layer)}: only the batch may be empty, got shape {shape}")
+    arguments.check_size(label(layer), "one sample", shape[1:])
+    node = Node(layer, [Tensor(None, (), shape[1:])])
     tape = Builder(max(batch, 1), dtype, training)
     x = tape.input("x", shape[1:])
-    results = {"y": layer._emit(tape, [x], []).reshape(tape.batch, *output_shape)}
+    results = {"y": node.emit(tape, [x], [])}
     last = tape.ops[-1]
     if isinstance(last, ops.Pool) and last.indices:
         results["indices"] = last.indices

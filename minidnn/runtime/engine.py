@@ -16,12 +16,12 @@ from minidnn import ops
 from minidnn.backends import Backend, Runner
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array
+from minidnn.compiler.layout import Layout
 from minidnn.compiler.lowering import Lowering
-from minidnn.compiler.pinning import pin
 from minidnn.errors import ShapeError, StateError
-from minidnn.graph.topology import Topology
 from minidnn.runtime.arrays import as_batches, enough_memory, on_device_of
 from minidnn.runtime.parameters import Parameters
+from minidnn.runtime.pinning import pin
 
 CACHED_PROGRAMS = 8
 # Inference takes this many samples at once, or fewer if one activation would pass CHUNK_ELEMENTS.
@@ -77,8 +77,9 @@ class _Pending(NamedTuple):
 class Engine:
     """Callers hold the gate of its parameters."""
 
-    def __init__(self, topology: Topology, parameters: Parameters, cursor: Cursor) -> None:
-        self.topology, self.parameters, self.cursor = topology, parameters, cursor
+    def __init__(self, layout: Layout, parameters: Parameters, cursor: Cursor) -> None:
+        self.layout, self.parameters, self.cursor = layout, parameters, cursor
+        self.topology = topology = layout.topology
         self.input_shapes = [topology.outer_shape(tensor) for tensor in topology.inputs]
         self.output_shapes = [topology.outer_shape(tensor) for tensor in topology.outputs]
         self.input_names = [f"x{index}" for index in range(len(topology.inputs))]
@@ -100,7 +101,7 @@ class Engine:
         self.parameters.move(backend)
 
     def lowering(self, batch: int, training: bool = False) -> Lowering:
-        return Lowering(self.topology, self.parameters, batch, training)
+        return Lowering(self.layout, batch, training)
 
     def trainable_flags(self) -> tuple[bool, ...]:
         return tuple([layer.trainable for layer in self.topology.layers])

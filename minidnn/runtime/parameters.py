@@ -2,49 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from minidnn.backends import Backend, State
-from minidnn.buffers import Array, Buffer, Space
+from minidnn.buffers import Array, Buffer
 from minidnn.errors import DataError, ShapeError
-from minidnn.layers.base import Layer, Weight
+from minidnn.graph.layer import Slot
 from minidnn.runtime.arrays import as_array, enough_memory
 from minidnn.runtime.locks import Gate
 
-# "gradients", "first" and "second" (the optimizer's moments) are laid out like "weights".
-MOMENTS = ("first", "second")
-
 
 class Parameters:
-    def __init__(
-        self, weights: Mapping[Layer, list[Weight]], outputs: int, dtype: str, backend: Backend
-    ) -> None:
-        self.dtype = np.dtype(dtype)
-        self.specs = weights
-        self.gate = Gate()
-        sizes = {"weights": 0, "statistics": 0}
-        places: dict[Layer, list[tuple[str, int, Weight]]] = {layer: [] for layer in weights}
-        for layer, specs in weights.items():
-            for spec in specs:
-                arena = "statistics" if spec.is_statistic else "weights"
-                places[layer].append((arena, sizes[arena], spec))
-                sizes[arena] += math.prod(spec.shape)
+    """Layers refer to it, and it to no layer, so it is freed with the last of them."""
 
-        sizes.update(dict.fromkeys(("gradients", *MOMENTS), sizes["weights"]))
-        kinds: dict[str, tuple[int, Any]] = {name: (size, dtype) for name, size in sizes.items()}
-        kinds.update(health=(3, np.int32), totals=(2 * outputs, np.float64))
-        self.arenas = {
-            name: Buffer.new(Space.STATE, (size,), kind, name=name)
-            for name, (size, kind) in kinds.items()
-        }
-        self.buffers = {
-            layer: [self.arenas[arena].part(start, spec.shape) for arena, start, spec in found]
-            for layer, found in places.items()
-        }
+    def __init__(self, arenas: Mapping[str, Buffer], backend: Backend) -> None:
+        self.arenas, self.dtype = arenas, arenas["weights"].dtype
+        self.gate = Gate()
         self.backend = backend
         self.state = self._allocate(backend)
 
@@ -64,36 +40,28 @@ class Parameters:
         self.backend.write(self.state.arenas[buffer.storage.name], buffer.offset, values.ravel())
         self.state.version += 1
 
-    def trainable(self, layers: Iterable[Layer]) -> list[Buffer]:
-        buffers = (buffer for layer in layers if layer.trainable for buffer in self.buffers[layer])
-        return [buffer for buffer in buffers if buffer.storage.name == "weights"]
-
-    def beside(self, arena: str, weights: Buffer) -> Buffer:
-        """The part of another arena that belongs to these weights."""
-        return self.arenas[arena].part(weights.offset, weights.shape)
-
     @enough_memory("a copy of the weights")
-    def get(self, layers: Sequence[Layer]) -> list[Array]:
-        buffers = [buffer for layer in layers for buffer in self.buffers[layer]]
-        return self.gate.read(lambda: [self.read(buffer) for buffer in buffers])
+    def get(self, slots: Sequence[Slot]) -> list[Array]:
+        return self.gate.read(lambda: [self.read(slot.buffer) for slot in slots])
 
     @enough_memory("a copy of the gradients")
-    def gradients(self, layers: Sequence[Layer]) -> list[Array]:
-        buffers = [self.beside("gradients", weights) for weights in self.trainable(layers)]
+    def gradients(self, slots: Sequence[Slot]) -> list[Array]:
+        """Of those slots that hold no statistics."""
+        arena = self.arenas["gradients"]
+        trained = [buffer for _, buffer in slots if buffer.storage.name == "weights"]
+        buffers = [arena.part(buffer.offset, buffer.shape) for buffer in trained]
         return self.gate.read(lambda: [self.read(buffer) for buffer in buffers])
 
     @enough_memory("the weights")
-    def set(self, owner: str, layers: Sequence[Layer], arrays: Sequence[Any]) -> None:
-        labels = [f"{layer._label} {spec.name}" for layer in layers for spec in self.specs[layer]]
-        buffers = [buffer for layer in layers for buffer in self.buffers[layer]]
-        if not isinstance(arrays, list | tuple) or len(arrays) != len(buffers):
+    def set(self, owner: str, slots: Sequence[Slot], arrays: Sequence[Any]) -> None:
+        if not isinstance(arrays, list | tuple) or len(arrays) != len(slots):
             found = len(arrays) if isinstance(arrays, list | tuple) else type(arrays).__name__
-            raise ShapeError(f"{owner}: expected a list of {len(buffers)} arrays, got {found}")
-        checked = list(map(self._checked, labels, buffers, arrays))
+            raise ShapeError(f"{owner}: expected a list of {len(slots)} arrays, got {found}")
+        checked = [self._checked(*slot, array) for slot, array in zip(slots, arrays, strict=True)]
 
         def write_all() -> None:
-            for buffer, values in zip(buffers, checked, strict=True):
-                self.write(buffer, values)
+            for slot, values in zip(slots, checked, strict=True):
+                self.write(slot.buffer, values)
 
         self.gate.write(write_all)
 

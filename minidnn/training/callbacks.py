@@ -10,6 +10,7 @@ from typing import Any
 from minidnn import arguments
 from minidnn.buffers import Array
 from minidnn.errors import ArgumentError, DataError
+from minidnn.serialization import check_writable
 
 Logs = dict[str, float]
 
@@ -22,7 +23,6 @@ class Callback:
     """
 
     network: Any
-    _writes_files = False  # Of several ranks, only the first runs such a callback.
 
     def on_train_begin(self, logs: Logs) -> None:
         """`logs` has the names that epochs will log, each with NaN."""
@@ -97,8 +97,6 @@ class EarlyStopping(_Monitor):
 class ModelCheckpoint(_Monitor):
     """Saves after each epoch, or only after the best so far. "{epoch}" in `path` counts from 1."""
 
-    _writes_files = True
-
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -111,8 +109,6 @@ class ModelCheckpoint(_Monitor):
         self.save_best_only = arguments.flag("ModelCheckpoint", "save_best_only", save_best_only)
 
     def on_train_begin(self, logs: Logs) -> None:
-        from minidnn.serialization import check_writable
-
         if self.save_best_only:
             self._check_monitor(logs)
         check_writable(self._path_after(self.network.epoch))
@@ -132,14 +128,10 @@ class CSVLogger(Callback):
     afresh and a resumed one continues it.
     """
 
-    _writes_files = True
-
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
 
     def on_train_begin(self, logs: Logs) -> None:
-        from minidnn.serialization import check_writable
-
         self._names = list(logs)
         # A spreadsheet would run a layer name such as "=1+1" as a formula.
         header = ["epoch", *(f"'{name}" if name[0] in "=+-@\t\r" else name for name in logs)]
@@ -161,3 +153,7 @@ class CSVLogger(Callback):
         if found != header:
             raise DataError(f"{self.path}: expected the columns {header}, found {found}")
         return [row for row in rows if not row[0].isdecimal() or int(row[0]) <= self.network.epoch]
+
+
+# Of several ranks, only the first runs these.
+FILE_WRITERS = (ModelCheckpoint, CSVLogger)

@@ -13,9 +13,9 @@ import numpy as np
 
 from minidnn.backends import threads
 from minidnn.buffers import Array
+from minidnn.compiler.layout import MOMENTS
 from minidnn.errors import ArgumentError, DataError, DivergenceError, MinidnnError, import_extra
 from minidnn.runtime.engine import Engine
-from minidnn.runtime.parameters import MOMENTS
 
 # The cells that start each message: the votes to stop, and a checksum of the global batch.
 STOP, CHECKSUM = range(2)

@@ -7,15 +7,18 @@ from typing import Any
 
 from minidnn import arguments
 from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.runtime.engine import Engine
 from minidnn.training.distributed import team_for
-from minidnn.training.loop import History, Loop
+from minidnn.training.loop import History, Loop, Stoppable
 from minidnn.training.samples import Samples, ShuffledEpochs, Stream, is_dataset
 from minidnn.training.schedules import Schedule
-from minidnn.training.trainer import Trainer
+from minidnn.training.trainer import Trainer, compiled
 
 
 def fit(
-    network: Any,
+    network: Stoppable,
+    engine: Engine,
+    trainer: Trainer | None,
     x: Any,
     y: Any,
     *,
@@ -26,13 +29,12 @@ def fit(
     comm: Any,
     **data_options: Any,
 ) -> History:
-    """The caller holds `Gate.fit`."""
-    engine = network._engine
+    """The caller holds `Gate.fit`. `network` is what callbacks see."""
     team = team_for(comm, engine)
     network.stop_training = False
     seed = team.first(engine.cursor.seed)
     with team.agreeing() as facts:
-        trainer = network._compiled("fit")
+        trainer = compiled(trainer, "fit")
         epochs = arguments.integer("fit", "epochs", epochs, least=0)
         trainer.check_augmentation()
         try:
@@ -48,17 +50,7 @@ def fit(
             facts.update(_facts(trainer, data, validation), epochs=epochs)
     with team.working():
         team.follow_first(engine)
-
-    old_names, old_draws = network.class_names, engine.cursor.draws
-    names = getattr(x, "class_names", None)
-    try:
-        if epochs and names is not None and network._fits_classes(names):
-            network.class_names = names
-        return loop.run(epochs)
-    except BaseException:
-        if engine.cursor.draws == old_draws:
-            network.class_names = old_names
-        raise
+    return loop.run(epochs)
 
 
 def _training_source(
@@ -80,7 +72,7 @@ def _training_source(
     if fraction and validation is not None:
         raise ArgumentError("fit: give validation_data or validation_split, not both")
     if y is None and not is_dataset(x):
-        stream = Stream(trainer.engine, trainer.losses, x, class_weight)
+        stream = Stream(trainer.engine, trainer.objectives, x, class_weight)
         if fraction or sample_weight is not None:
             raise ArgumentError("fit: validation_split and sample_weight need arrays, not a stream")
         return stream, validation
@@ -115,11 +107,11 @@ def _facts(
         return source[0].fingerprint() if isinstance(source, list) else source and "a stream"
 
     return {
-        "the layers": [(type(node._layer).__name__, node.shape) for node in engine.topology.nodes],
+        "the layers": [(type(node.layer).__name__, node.shape) for node in engine.topology.nodes],
         "the arena sizes": [arena.size for arena in engine.parameters.arenas.values()],
         "the dtype": engine.parameters.dtype.name,
         "the trainable layers": engine.trainable_flags(),
-        "the optimizer": (optimizer._rule(), optimizer.clip_norm),
+        "the optimizer": (trainer.rule, optimizer.clip_norm),
         "the learning rate": repr(rate) if isinstance(rate, float | Schedule) else "a function",
         "the losses": ([type(loss).__name__ for loss in trainer.losses], trainer.loss_weights),
         "[samples, batch size, shuffle]": data.layout,

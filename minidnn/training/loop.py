@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from minidnn import arguments
 from minidnn.errors import ArgumentError, DivergenceError
-from minidnn.training.callbacks import Callback
+from minidnn.training.callbacks import FILE_WRITERS, Callback
 from minidnn.training.distributed import Ranks, StopRequested, Team
 from minidnn.training.interrupts import Shield
 from minidnn.training.progress import Progress
@@ -20,10 +20,14 @@ History = dict[str, list[float]]
 STEPS_IN_FLIGHT = 64
 
 
+class Stoppable(Protocol):
+    stop_training: bool
+
+
 class Loop:
     def __init__(
         self,
-        network: Any,
+        network: Stoppable,
         trainer: Trainer,
         team: Team,
         data: ShuffledEpochs | Stream,
@@ -41,7 +45,9 @@ class Loop:
         self.network, self.trainer, self.team = network, trainer, team
         self.ranks = team if isinstance(team, Ranks) else None
         self.data, self.validation = data, validation
-        self.callbacks = [item for item in callbacks if team.rank == 0 or not item._writes_files]
+        self.callbacks = [
+            item for item in callbacks if team.rank == 0 or not isinstance(item, FILE_WRITERS)
+        ]
         self.verbose = verbose and team.rank == 0
         self.cursor, self.gate = trainer.engine.cursor, trainer.engine.parameters.gate
         self.shield = Shield(trainer.can_abandon_step)

@@ -10,16 +10,19 @@ import numpy as np
 
 from minidnn import arguments, ops
 from minidnn.buffers import Array, Shape
+from minidnn.compiler.lowering import Scorer
 from minidnn.errors import ArgumentError, ShapeError, StateError
 from minidnn.ir.tape import Tape
 
 _Class = TypeVar("_Class", bound=type)
 
 
+# "classes": labels or rows of probabilities. "flags": values from 0 to 1. "values": any.
+TargetKind = Literal["classes", "flags", "values"]
+
+
 class Loss(arguments.Configured):
-    # "classes": labels or rows of probabilities. "flags": values from 0 to 1. "values": any.
-    _targets: ClassVar[Literal["classes", "flags", "values"]] = "values"
-    _takes_logits: ClassVar[bool] = False
+    _targets: ClassVar[TargetKind] = "values"
     _function: ClassVar[str]
     ignore_index: int | None = None
 
@@ -32,23 +35,32 @@ class Loss(arguments.Configured):
     def _setting(self) -> float:
         return 0.0
 
-    @property
-    def _metric(self) -> str:
-        return "mae" if self._targets == "values" else "accuracy"
+    def _scorer(self, shape: Shape) -> Scorer:
+        return _BuiltInLoss(self._function, self._setting)
 
-    def _for_output(self, shape: Shape) -> Any:
-        """What emits this loss's ops for an output of `shape`."""
-        return self
 
-    def _emit(self, tape: Tape, op: ops.Loss) -> None:
-        op.function, op.setting = self._function, self._setting
+class Objective:
+    """A loss on one output, as training sees it."""
+
+    def __init__(self, loss: Loss, shape: Shape) -> None:
+        self.loss, self.targets, self.scorer = loss, loss._targets, loss._scorer(shape)
+        self.metric = "mae" if self.targets == "values" else "accuracy"
+
+
+@dataclasses.dataclass(frozen=True)
+class _BuiltInLoss:
+    function: str
+    setting: float
+
+    def emit(self, tape: Tape, op: ops.Loss) -> None:
+        op.function, op.setting = self.function, self.setting
         tape.emit(op)
 
 
 class SoftmaxCrossEntropy(Loss):
     """On logits, with integer labels or rows of probabilities."""
 
-    _targets, _takes_logits, _function = "classes", True, "softmax_cross_entropy"
+    _targets, _function = "classes", "softmax_cross_entropy"
 
     def __init__(self, label_smoothing: float = 0.0, ignore_index: int | None = None) -> None:
         owner = type(self).__name__
@@ -75,7 +87,7 @@ class CrossEntropy(Loss):
 class SigmoidCrossEntropy(Loss):
     """On logits, each an independent yes or no."""
 
-    _targets, _takes_logits, _function = "flags", True, "sigmoid_cross_entropy"
+    _targets, _function = "flags", "sigmoid_cross_entropy"
 
 
 class MSE(Loss):
@@ -115,7 +127,7 @@ class CustomLoss(arguments.Recorded, Loss):
         """The gradient, for `y`, of the sum of what `forward` returns."""
         raise ArgumentError(f"{type(self).__name__} must define backward(y, target)")
 
-    def _for_output(self, shape: Shape) -> Any:
+    def _scorer(self, shape: Shape) -> Scorer:
         return _HostedLoss(self, shape)
 
 
@@ -124,7 +136,7 @@ class _HostedLoss:
     loss: CustomLoss
     shape: Shape
 
-    def _emit(self, tape: Tape, op: ops.Loss) -> None:
+    def emit(self, tape: Tape, op: ops.Loss) -> None:
         # A built-in loss supplies the metric.
         function = "softmax_cross_entropy" if self.loss.classifies else "mae"
         metric = tape.emit(

@@ -15,7 +15,7 @@ from minidnn.errors import ArgumentError, DataError, ShapeError
 from minidnn.runtime.arrays import as_batches, as_list, check_finite
 from minidnn.runtime.engine import Cursor, Engine
 from minidnn.training.distributed import ALONE, Team
-from minidnn.training.losses import Loss
+from minidnn.training.losses import Objective
 from minidnn.training.targets import LengthError, TargetBatch, Targets
 
 # Keep the generators of one seed apart, and from default_rng(seed), which 0 would give.
@@ -53,7 +53,12 @@ def _part_of(targets: TargetBatch, part: slice) -> TargetBatch:
 
 class Samples:
     def __init__(
-        self, engine: Engine, losses: Sequence[Loss], x: Any, y: Any, sample_weight: Any = None
+        self,
+        engine: Engine,
+        objectives: Sequence[Objective],
+        x: Any,
+        y: Any,
+        sample_weight: Any = None,
     ) -> None:
         if y is None and is_dataset(x):
             x, y = x.x, x.y
@@ -75,7 +80,7 @@ class Samples:
             y = y[0]
         for index, values in enumerate(as_list("y", y, [len(shape) + 1 for shape in shapes])):
             what = "y" if len(shapes) == 1 else f"y[{index}]"
-            targets = Targets(what, values, losses[index], shapes[index], data_format, dtype)
+            targets = Targets(what, values, objectives[index], shapes[index], data_format, dtype)
             if targets.array.shape[0] != self.count:
                 raise LengthError(
                     f"x has {self.count} samples, but {what} has {len(targets.array)}"
@@ -174,13 +179,13 @@ class Stream:
     """Epochs over a re-iterable of (x, y) or (x, y, sample_weight), each checked as it comes."""
 
     def __init__(
-        self, engine: Engine, losses: Sequence[Loss], source: Any, class_weight: Any = None
+        self, engine: Engine, objectives: Sequence[Objective], source: Any, class_weight: Any = None
     ) -> None:
         if not isinstance(source, Iterable) or isinstance(source, np.ndarray | str | bytes):
             raise ArgumentError("y is missing: pass targets, a data set or an iterable of batches")
         if isinstance(class_weight, str):
             raise ArgumentError("class_weight for a stream of batches must be a mapping")
-        self.engine, self.losses, self.source = engine, losses, source
+        self.engine, self.objectives, self.source = engine, objectives, source
         self.class_weight = class_weight
         self.layout: list[int] = []  # A stream may not repeat itself, so no epoch is continued.
         try:
@@ -204,7 +209,7 @@ class Stream:
             if not isinstance(item, tuple | list) or len(item) not in (2, 3):
                 raise DataError(f"batch {index}: expected (x, y), got {type(item).__name__}")
             try:
-                samples = Samples(self.engine, self.losses, *item)
+                samples = Samples(self.engine, self.objectives, *item)
             except (DataError, ShapeError) as error:
                 raise type(error)(f"batch {index}: {error}") from None
             samples.weigh_classes(self.class_weight)

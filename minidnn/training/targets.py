@@ -14,7 +14,7 @@ from minidnn.compiler.lowering import Head
 from minidnn.errors import ArgumentError, DataError, ShapeError
 from minidnn.graph.topology import channels_last
 from minidnn.runtime.arrays import as_array, check_finite, first_failure, parts
-from minidnn.training.losses import Loss
+from minidnn.training.losses import Objective
 
 PROBABILITY_SUM_TOLERANCE = 1e-2
 
@@ -34,9 +34,15 @@ class Targets:
     """A row is one position of the output, with all its channels."""
 
     def __init__(
-        self, what: str, y: Any, loss: Loss, outer: Shape, data_format: str, dtype: np.dtype[Any]
+        self,
+        what: str,
+        y: Any,
+        objective: Objective,
+        outer: Shape,
+        data_format: str,
+        dtype: np.dtype[Any],
     ) -> None:
-        self.what, self.loss, self.dtype = what, loss, dtype
+        self.what, self.objective, self.loss, self.dtype = what, objective, objective.loss, dtype
         self.shape = channels_last(outer, data_format)
         self.rows, self.channels = math.prod(self.shape[:-1]), self.shape[-1]
         self.array = as_array(what, y)
@@ -51,7 +57,7 @@ class Targets:
     @property
     def head(self) -> Head:
         weighted = self._sample_weight is not None or self._class_weight is not None
-        return Head(self.loss._for_output(self.shape), self.are_labels, weighted)
+        return Head(self.objective.scorer, self.are_labels, weighted)
 
     def weigh_samples(self, sample_weight: Any) -> None:
         weights, count = as_array("sample_weight", sample_weight), self.array.shape[0]
@@ -68,8 +74,8 @@ class Targets:
 
     def weigh_classes(self, class_weight: Any, samples: Array | None) -> None:
         """For "balanced", the classes are counted among `samples`, or among all."""
-        binary = self.loss._targets == "flags" and self.channels == 1
-        if self.loss._targets != "classes" and not binary:
+        binary = self.objective.targets == "flags" and self.channels == 1
+        if self.objective.targets != "classes" and not binary:
             raise ArgumentError(f"class_weight needs a loss on classes, not {self.loss!r}")
         weights = np.ones(max(self.channels, 2))
         if isinstance(class_weight, Mapping):
@@ -109,7 +115,7 @@ class Targets:
         if self.array.shape and found == outer:
             return False
         single = (1, *positions) if self._channels_first else (*positions, 1)
-        takes_labels = self.loss._targets == "classes"
+        takes_labels = self.objective.targets == "classes"
         if self.array.shape and found in (positions, single) and (takes_labels or outer == (1,)):
             return takes_labels
         labels = f", or labels of shape {('batch', *positions)}" if takes_labels else ""
@@ -127,12 +133,12 @@ class Targets:
                 valid &= part == np.floor(part)
             if self.loss.ignore_index is not None:
                 valid |= part == self.loss.ignore_index
-        elif self.loss._targets == "values":
+        elif self.objective.targets == "values":
             return
         else:
             expected = "probabilities from 0 to 1"
             valid = (part >= 0) & (part <= 1)
-            if valid.all() and self.loss._targets == "classes":
+            if valid.all() and self.objective.targets == "classes":
                 expected = "rows of probabilities that sum to 1"
                 part = self._converted(part).sum(-1)
                 valid = np.abs(part - 1) <= PROBABILITY_SUM_TOLERANCE

@@ -10,17 +10,16 @@ import numpy as np
 from minidnn import arguments, ops
 from minidnn.buffers import Array
 from minidnn.compiler.lowering import Exchange
-from minidnn.errors import ArgumentError, DivergenceError, ShapeError
+from minidnn.errors import ArgumentError, DivergenceError, ShapeError, StateError
+from minidnn.graph.layer import Tensor, label
 from minidnn.graph.topology import Topology
-from minidnn.layers import Dropout, Sigmoid, Softmax
-from minidnn.layers.base import Tensor
-from minidnn.layers.random import _Augmentation
-from minidnn.layers.reshaping import _View
+from minidnn.layers.random import Augmentation
 from minidnn.runtime.engine import Engine
 from minidnn.training.distributed import ALONE, Team
 from minidnn.training.interrupts import Shield
-from minidnn.training.losses import Loss, as_loss
+from minidnn.training.losses import Loss, Objective, as_loss
 from minidnn.training.optimizers import as_optimizer
+from minidnn.training.probabilities import ON_LOGITS, final_squash
 from minidnn.training.samples import Batch, Samples, Stream, is_dataset
 
 Logs = dict[str, float]
@@ -39,9 +38,8 @@ class Trainer:
             arguments.number("compile", "loss_weights", weight, least=0)
             for weight in _per_output("loss_weights", loss_weights, len(outputs))
         ]
-        for output, checked in zip(outputs, self.losses, strict=True):
-            _check_output(output, checked)
-        names = [tensor._layer.name if tensor._layer else None for tensor in outputs]
+        self.objectives = list(map(_objective, outputs, self.losses))
+        names = [tensor.layer.name if tensor.layer else None for tensor in outputs]
         unique = all(names) and len(set(names)) == len(names)
         self._prefixes = [f"{name if unique else f'output{at}'}_" for at, name in enumerate(names)]
         self._objection = _objection_to_augmentation(engine.topology)
@@ -50,15 +48,19 @@ class Trainer:
         self._running = False
         self.unsettled = False
 
+    @property
+    def rule(self) -> ops.Rule:
+        return self.optimizer._rule()
+
     def samples(self, x: Any, y: Any, sample_weight: Any = None) -> Samples:
-        return Samples(self.engine, self.losses, x, y, sample_weight)
+        return Samples(self.engine, self.objectives, x, y, sample_weight)
 
     def source(self, x: Any, y: Any, sample_weight: Any = None) -> Iterable[Samples]:
         if y is not None or is_dataset(x):
             return [self.samples(x, y, sample_weight)]
         if sample_weight is not None:
             raise ArgumentError("a stream gives its sample weights in each batch: (x, y, weights)")
-        return Stream(self.engine, self.losses, x)
+        return Stream(self.engine, self.objectives, x)
 
     def check_augmentation(self) -> None:
         if self._objection:
@@ -76,7 +78,7 @@ class Trainer:
 
     def program(self, batch: Batch, ranks: Exchange | None = None) -> ops.Program:
         lowering = self.engine.lowering(batch.size, training=True)
-        return lowering.train(batch.heads, self.optimizer._rule(), self.optimizer.clip_norm, ranks)
+        return lowering.train(batch.heads, self.rule, self.optimizer.clip_norm, ranks)
 
     def train_step(self, x: Any, y: Any, sample_weight: Any) -> float:
         """One whole update, whose loss it returns. The caller holds the gate."""
@@ -102,7 +104,7 @@ class Trainer:
     def step(self, batch: Batch, ranks: Exchange | None = None) -> None:
         """Start one update. The caller holds the gate, and calls `settle` sooner or later."""
         engine, optimizer = self.engine, self.optimizer
-        settings = optimizer._rule(), optimizer.clip_norm, engine.trainable_flags()
+        settings = self.rule, optimizer.clip_norm, engine.trainable_flags()
         key, feeds = (batch.size, batch.heads, settings, ranks), self.feeds(batch)
         try:
             self._running = True
@@ -157,14 +159,14 @@ class Trainer:
 
     def logs(self, sums: Sequence[float] | Array) -> Logs:
         logs = {"loss": 0.0}
-        for index, loss in enumerate(self.losses):
+        for index, objective in enumerate(self.objectives):
             total, metric, mass, counted = map(float, sums[SUMS * index : SUMS * (index + 1)])
             mean = total / mass if mass else 0.0
             logs["loss"] += self.loss_weights[index] * mean
             prefix = self._prefixes[index] if len(self.losses) > 1 else ""
             if prefix:
                 logs[f"{prefix}loss"] = mean
-            logs[prefix + loss._metric] = metric / counted if counted else 0.0
+            logs[prefix + objective.metric] = metric / counted if counted else 0.0
         return logs
 
     def log_names(self) -> list[str]:
@@ -193,13 +195,13 @@ def _add_masses(sums: list[float] | Array, batch: Batch) -> None:
 def _objection_to_augmentation(topology: Topology) -> str | None:
     moved: dict[Tensor, Any] = {}
     for node in topology.nodes:
-        earlier = next((moved[read] for read in node._inputs if read in moved), None)
-        if earlier or isinstance(node._layer, _Augmentation):
-            moved[node] = earlier or node._layer
+        earlier = next((moved[read] for read in node.operands if read in moved), None)
+        if earlier or isinstance(node.layer, Augmentation):
+            moved[node] = earlier or node.layer
     for output in topology.outputs:
         if output in moved and np.prod(output.shape[:-1]) > 1:
             return (
-                f"{moved[output]._label} would move the images but not their per-pixel "
+                f"{label(moved[output])} would move the images but not their per-pixel "
                 f"targets, of shape {output.shape}: augment both in a stream of batches"
             )
     return None
@@ -212,17 +214,22 @@ def _per_output(name: str, value: Any, outputs: int) -> list[Any]:
     return values
 
 
-def _check_output(output: Tensor, loss: Loss) -> None:
-    name, last = type(loss).__name__, output
-    while isinstance(last._layer, _View | Dropout):
-        last = last._inputs[0]
-    if loss._takes_logits and isinstance(last._layer, Softmax | Sigmoid):
+def _objective(output: Tensor, loss: Loss) -> Objective:
+    name, objective = type(loss).__name__, Objective(loss, output.shape)
+    if isinstance(loss, ON_LOGITS) and (squash := final_squash(output)):
         raise ArgumentError(
-            f"compile: {name} takes logits, but the network ends in {last._layer._label}. "
+            f"compile: {name} takes logits, but the network ends in {label(squash)}. "
             "Remove that layer, or use a loss on probabilities such as CrossEntropy"
         )
-    if loss._targets == "classes" and output.shape[-1] == 1:
+    if objective.targets == "classes" and output.shape[-1] == 1:
         raise ShapeError(
             f"compile: {name} needs one output per class, but the output has shape "
             f"{output.shape}. For a single yes or no, use SigmoidCrossEntropy on a logit"
         )
+    return objective
+
+
+def compiled(trainer: Trainer | None, call: str) -> Trainer:
+    if trainer is None:
+        raise StateError(f"{call} needs an optimizer and a loss: call compile first")
+    return trainer

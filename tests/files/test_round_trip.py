@@ -7,7 +7,7 @@ from support.model_files import X, Y, forged, same_weights, trained
 
 import minidnn as nn
 from minidnn import serialization
-from minidnn.layers.base import LAYERS
+from minidnn.graph.layer import LAYERS
 from minidnn.model_file import limits
 from minidnn.training.losses import LOSSES
 

@@ -3,7 +3,7 @@ import pytest
 import minidnn as nn
 from minidnn.backends import registry
 from minidnn.backends.numpy import NumpyBackend
-from minidnn.layers.base import LAYERS
+from minidnn.graph.layer import LAYERS
 from minidnn.training.losses import LOSSES
 
 

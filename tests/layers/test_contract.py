@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minidnn as nn
 from minidnn import ops
-from minidnn.layers.base import LAYERS
+from minidnn.graph.layer import LAYERS
 
 IMAGE = (7, 6, 5)
 OF_RANK = {1: (11, 5), 2: IMAGE, 3: (5, 4, 6, 3)}
@@ -162,7 +162,7 @@ def test_pinned_to_another_backend(name, backend, other_backend):
 
     inputs = [nn.Input(shape) for shape in CASES[name].inputs]
     output = CASES[name].connect(inputs)
-    output._layer.backend = other_backend
+    output.layer.backend = other_backend
     pairs = zip(
         results(nn.Graph(inputs, output, backend)), results(build(name, "numpy")), strict=True
     )

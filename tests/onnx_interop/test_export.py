@@ -21,7 +21,7 @@ from support.onnx_models import (
 from support.random_networks import random_graph, random_sequential
 
 import minidnn as nn
-from minidnn.layers.base import LAYERS
+from minidnn.graph.layer import LAYERS
 
 SHAPES = {1: (11, 4), 2: (9, 7, 4), 3: (5, 6, 7, 2)}
 IMAGE = SHAPES[2]
@@ -34,7 +34,7 @@ def layer(name, *args, **kwargs):
 def unpooled(rank, pool):
     def apply(x):
         pooled = pool(x)
-        return getattr(nn, f"MaxUnpool{rank}D")(pooled._layer)(nn.Tanh()(pooled))
+        return getattr(nn, f"MaxUnpool{rank}D")(pooled.layer)(nn.Tanh()(pooled))
 
     return apply
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import minidnn as nn
-from minidnn.runtime.parameters import MOMENTS
+from minidnn.compiler.layout import MOMENTS
 
 CLASSES = 3
 

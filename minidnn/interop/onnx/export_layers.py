@@ -11,10 +11,10 @@ import numpy as np
 
 from minidnn import layers
 from minidnn.buffers import Array
+from minidnn.graph.layer import Layer
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer, exports, integers
 from minidnn.ir.tables import Sliding
-from minidnn.layers.base import Layer
 
 # Layer: the operator, and its attributes.
 ONE_OPERATOR: dict[str, tuple[str, dict[str, float]]] = {

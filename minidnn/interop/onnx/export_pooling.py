@@ -14,11 +14,11 @@ import numpy as np
 
 from minidnn import layers
 from minidnn.buffers import Array, Shape
+from minidnn.graph.layer import Layer
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.export_layers import window_attributes, zero_padded
 from minidnn.interop.onnx.writer import Value, Writer, exports, integers
 from minidnn.ir.tables import Axis, Connections, Sliding
-from minidnn.layers.base import Layer
 from minidnn.layers.windows import Windowed
 
 # LpPool sums plain powers, which above this leave float32's range on ordinary inputs.

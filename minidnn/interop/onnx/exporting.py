@@ -13,14 +13,16 @@ import minidnn.interop.onnx.export_pooling  # It registers its exporters.
 from minidnn import layers
 from minidnn.classify import PIXEL_RANGE
 from minidnn.errors import ModelFileError
+from minidnn.graph.layer import Layer, Tensor, label
+from minidnn.graph.node import Node
 from minidnn.graph.topology import Topology
 from minidnn.interop.onnx import orders, records
 from minidnn.interop.onnx.export_layers import UNIFORM, flatten_in_place
 from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer
-from minidnn.layers.base import Layer, Tensor
+from minidnn.model import engine_of
 from minidnn.network import Network
 from minidnn.serialization import atomic_write
-from minidnn.training.losses import CrossEntropy, SigmoidCrossEntropy
+from minidnn.training.probabilities import missing_squash
 
 # The first opset with Gelu, and its file version. ONNX Runtime runs them from 1.17.
 OPSET, IR_VERSION = 20, 9
@@ -28,7 +30,7 @@ MAX_BYTES = 2**31 - 1  # Of a protocol buffer.
 
 
 def export(net: Network, path: str, probabilities: bool) -> None:
-    refused = [layer._label for layer in net.layers if kind(layer) not in EXPORTERS]
+    refused = [label(layer) for layer in net.layers if kind(layer) not in EXPORTERS]
     if refused:
         raise ModelFileError(f"{path}: ONNX cannot express these layers: {', '.join(refused)}")
     if 4 * sum(array.size for array in net.get_weights()) > MAX_BYTES:
@@ -47,7 +49,7 @@ def kind(layer: Layer | None) -> str:
 class _Export:
     def __init__(self, net: Network) -> None:
         self.net = net
-        self.topology: Topology = net._engine.topology
+        self.topology: Topology = engine_of(net).topology
         self.input_names = _numbered("input", len(self.topology.inputs))
         self.output_names = _numbered("output", len(self.topology.outputs))
         self.writer = Writer([*self.input_names, *self.output_names])
@@ -79,10 +81,9 @@ class _Export:
         onnx.helper.set_model_props(model, self._notes())
         return model
 
-    def _write_layer(self, tensor: Tensor) -> None:
-        layer, writer = tensor._layer, self.writer
-        assert layer is not None
-        inputs = [self.values[read] for read in tensor._inputs]
+    def _write_layer(self, tensor: Node) -> None:
+        layer, writer = tensor.layer, self.writer
+        inputs = [self.values[read] for read in tensor.operands]
         writer.scope, writer.output_shape = str(layer.name), tensor.shape
         start = len(writer.nodes)
         if kind(layer) == "Flatten" and len(inputs[0].shape) > 1 and self._feeds_only_dense(tensor):
@@ -96,7 +97,7 @@ class _Export:
         if (
             wrote_nodes
             and built_in
-            and layer._arity == 1
+            and len(tensor.inputs) == 1
             and not has_weights
             and y.features is None
         ):
@@ -116,10 +117,9 @@ class _Export:
 
     def _feeds_only_dense(self, tensor: Tensor) -> bool:
         return tensor not in self.topology.outputs and all(
-            kind(reader._layer) == "Dense"
-            or (kind(reader._layer) in UNIFORM and self._feeds_only_dense(reader))
-            for reader in self.topology.nodes
-            if tensor in reader._inputs
+            kind(reader.layer) == "Dense"
+            or (kind(reader.layer) in UNIFORM and self._feeds_only_dense(reader))
+            for reader in self.topology.readers[tensor]
         )
 
     def _result(self, index: int, probabilities: bool) -> str:
@@ -127,13 +127,10 @@ class _Export:
         writer.scope, writer.output_shape = self.output_names[index], tensor.shape
         y = writer.arrange(self.values[tensor], self._outer_order(tensor))
         loss = self.net.loss[index] if isinstance(self.net.loss, list) else self.net.loss
-        last = tensor
-        while kind(last._layer) in ("Flatten", "Reshape"):
-            last = last._inputs[0]
-        is_final = kind(last._layer) in ("Softmax", "Sigmoid") or isinstance(loss, CrossEntropy)
-        if not probabilities or is_final:
+        squash = missing_squash(tensor, loss) if probabilities else None
+        if squash is None:
             return y.name
-        if tensor.shape[-1] == 1 or isinstance(loss, SigmoidCrossEntropy):
+        if squash == "sigmoid":
             return writer.node("Sigmoid", y.name)
         return writer.node("Softmax", y.name, axis=y.axis())
 

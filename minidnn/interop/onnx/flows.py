@@ -16,9 +16,9 @@ import numpy as np
 from minidnn import layers
 from minidnn.buffers import Array, Shape
 from minidnn.errors import ShapeError
+from minidnn.graph.layer import Layer, Tensor
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.orders import Order
-from minidnn.layers.base import Layer, Tensor
 
 MAX_SLICES = 1024
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from minidnn import layers
+from minidnn.graph.layer import Layer
 from minidnn.interop.onnx.flows import Flow, UnsupportedError, joined, merged
 from minidnn.interop.onnx.import_spatial import reduced
 from minidnn.interop.onnx.nodes import Node, imports
-from minidnn.layers.base import Layer
 
 SELU_ALPHA, SELU_GAMMA = 1.6732632, 1.050701
 # Exporters write float32's largest number for "no limit".

@@ -13,6 +13,7 @@ import onnx
 from minidnn import arguments, layers
 from minidnn.buffers import Array
 from minidnn.errors import ShapeError
+from minidnn.graph.layer import Tensor
 from minidnn.interop.onnx import records
 from minidnn.interop.onnx.flows import Flow, UnsupportedError, joined, taken, zero_padded
 from minidnn.interop.onnx.folding import by_trial
@@ -271,9 +272,8 @@ def _recorded(node: Node) -> Flow:
     record = records.Record(**json.loads(node.attribute("record")))
     x, *pooled = node.flows()
     kind = getattr(layers, arguments.choice("a record", "layer", record.layer, layers.__all__))
-    layer = kind(*(flow.tensor._layer for flow in pooled), **record.config)
+    layer = kind(*(flow.tensor.layer for flow in pooled), **record.config)
     node.context.names[layer] = str(record.name)
-    y = layer(x.arranged(tuple(record.input_order)))
-    if pooled:
-        y._shape = pooled[0].tensor._inputs[0].shape
+    shape = pooled[0].tensor.inputs[0].shape if pooled else None
+    y = Tensor(layer, [x.arranged(tuple(record.input_order))], shape)
     return Flow.of(y, tuple(record.output_order))

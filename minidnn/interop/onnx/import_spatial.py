@@ -11,11 +11,11 @@ import numpy as np
 from minidnn import layers
 from minidnn.buffers import Array, Shape
 from minidnn.errors import ShapeError
+from minidnn.graph.layer import Layer, Tensor
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.flows import Flow, UnsupportedError, merged, taken, zero_padded
 from minidnn.interop.onnx.nodes import Argmax, Node, Operand, imports
 from minidnn.ir.tables import Sliding
-from minidnn.layers.base import Layer
 
 
 def _ranked(kind: str, rank: int, *args: Any, **kwargs: Any) -> Layer:
@@ -232,15 +232,15 @@ def _max_unpool(node: Node) -> Flow:
 
 
 def unpooled(x: Flow, indices: Argmax, shape: Shape) -> Flow:
-    pool: Any = indices.pooled._layer
-    source, order = indices.pooled._inputs[0].shape, orders.first(x.rank)
+    pool: Any = indices.pooled.layer
+    source, order = indices.pooled.inputs[0].shape, orders.first(x.rank)
     # Where windows choose the same cell, ONNX keeps one value and our layer adds them.
     if any(axis.extent > axis.stride for axis in pool._slidings(source)):
         raise UnsupportedError("unpooling of windows that overlap")
     if orders.permuted(source, order) != shape:
         raise UnsupportedError("unpooling to a size other than the pool's input")
-    y = _ranked("MaxUnpool", x.rank - 1, pool)(x.arranged(order))
-    y._shape = source  # The layer could work this out only if `x` came from its pool.
+    # The layer could work the shape out only if `x` came from its pool.
+    y = Tensor(_ranked("MaxUnpool", x.rank - 1, pool), [x.arranged(order)], source)
     return Flow.of(y, order)
 
 

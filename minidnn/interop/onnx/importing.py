@@ -13,13 +13,14 @@ from minidnn.backends import Backend
 from minidnn.buffers import Shape
 from minidnn.classify import PIXEL_RANGE
 from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.graph.layer import Tensor
 from minidnn.graph.topology import DATA_FORMATS, Topology
 from minidnn.interop.onnx import orders, records
 from minidnn.interop.onnx.flows import Flow
 from minidnn.interop.onnx.nodes import Context
 from minidnn.interop.onnx.reading import Source
 from minidnn.interop.onnx.translation import Translation
-from minidnn.layers.base import Tensor
+from minidnn.model import names_fit
 from minidnn.network import Graph, Network
 
 TRIAL_BATCHES = (2, 3)
@@ -40,9 +41,8 @@ def load(path: str, backend: str | Backend, data_format: str | None, input_shape
 
     fixed_batch = _sizes(declared[0])[0]
     context = Context(source.opset, (fixed_batch, fixed_batch) if fixed_batch else TRIAL_BATCHES)
-    inputs = [Tensor(None, (), shape or (1,)) for shape in shapes]
+    inputs = [Tensor(None, (), shape or (1,), data_format) for shape in shapes]
     for item, shape, tensor in zip(declared, shapes, inputs, strict=True):
-        tensor._data_format = data_format  # Marks its shape as channels-last already.
         flow = Flow.of(tensor, orders.of_format(layout, len(tensor.shape)))
         context.values[item.name] = flow if shape else flow.viewed()
     try:
@@ -178,7 +178,7 @@ def _read_notes(source: Source, net: Network) -> None:
             return ""
 
     names, pixels = note(records.CLASS_NAMES), note(PIXEL_RANGE)
-    if isinstance(names, list) and net._fits_classes(names):
+    if isinstance(names, list) and names_fit(net, names):
         net.class_names = names
     is_range = (
         isinstance(pixels, list) and [type(at) in (int, float) for at in pixels] == [True] * 2

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from minidnn.buffers import Array
+from minidnn.graph.layer import Layer, Tensor
 from minidnn.interop.onnx.flows import Flow, UnsupportedError
-from minidnn.layers.base import Layer, Tensor
 
 
 class BatchDependent(NamedTuple):

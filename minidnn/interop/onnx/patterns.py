@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from minidnn import layers
+from minidnn.graph.layer import Layer
 from minidnn.interop.onnx.flows import Flow, merged
 from minidnn.interop.onnx.import_elementwise import affine, is_close
 from minidnn.interop.onnx.import_spatial import dense, pooled
 from minidnn.interop.onnx.matching import ANY, Match, Pattern, Rule
 from minidnn.interop.onnx.nodes import Node
-from minidnn.layers.base import Layer
 
 
 def _activation(*kinds: type[Layer]) -> Rule:
@@ -68,9 +68,9 @@ def _lp_pool(node: Node, match: Match) -> Flow | None:
     if size != math.prod(pool.attribute("kernel_shape")) or not is_close(p * root, 1):
         return None
     y = pooled(pool, node.flow(3), "LPPool", p=p, signed=True)
-    layer: Any = y.tensor._layer
+    layer: Any = y.tensor.layer
     # PyTorch rescales a window that ceil mode cuts short, and our layer does not.
-    axes = layer._slidings(y.tensor._inputs[0].shape)
+    axes = layer._slidings(y.tensor.inputs[0].shape)
     is_whole = all((at.outputs - 1) * at.stride + at.extent <= at.length for at in axes)
     return y if is_whole else None
 

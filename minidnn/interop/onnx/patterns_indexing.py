@@ -52,7 +52,7 @@ def _max_unpool(node: Node, match: Match) -> Flow | None:
     """A pool's indices, less each plane's first, plus each plane's start, scattered over zeros."""
     indices, identity, x = node.operand(3), node.operand(4), node.flow(8)
     assert isinstance(indices, Argmax) and isinstance(identity, Argmax)
-    *lengths, channels = source = indices.pooled._inputs[0].shape
+    *lengths, channels = source = indices.pooled.inputs[0].shape
     plane, rank = math.prod(lengths), len(lengths)
     corner = [[0] * rank, [1] * rank, list(range(2, rank + 2))]
     if [node.constant(at).tolist() for at in range(3)] != corner or identity.pooled.shape != source:

@@ -11,11 +11,11 @@ import onnx
 
 import minidnn.interop.onnx.import_moves  # noqa: F401 (it registers its importers)
 from minidnn.errors import ModelFileError
+from minidnn.graph.layer import Input
 from minidnn.interop.onnx import folding, matching, orders, patterns, patterns_indexing
 from minidnn.interop.onnx.flows import Flow, UnsupportedError
 from minidnn.interop.onnx.nodes import IMPORTERS, Context, Node, Operand
 from minidnn.interop.onnx.reading import DEFAULT_DOMAINS, Source
-from minidnn.layers.base import Input
 
 # What importers, NumPy and the onnx package raise for a node that makes no sense.
 MALFORMED = (

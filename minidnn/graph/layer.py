@@ -1,12 +1,14 @@
-"""What every layer shares, and the symbolic tensors that connect layers into graphs.
+"""Layers, and the symbolic tensors that connect them into graphs. Each is made from the other.
 
 A layer knows geometry only. A subclass overrides `_output_shape` and `_emit`, and as needed
-`_weights` and `_connect`. Shapes leave the batch out and have channels last.
+`_weights` and `_connect`. Shapes leave the batch out and have channels last. These hooks have
+underscores to stay clear of users' own attributes; other modules reach them through a `Node`.
 """
 
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -35,36 +37,66 @@ class Tensor:
 
     name: str | None = None
 
-    def __init__(self, layer: Layer | None, inputs: Sequence[Tensor], shape: Shape | None) -> None:
-        self._layer = layer
-        # What the layer was called on, and the same with what unpooling reads of its pool.
-        self._given = self._inputs = tuple(inputs)
-        self._shape = shape
+    def __init__(
+        self,
+        layer: Layer | None,
+        inputs: Sequence[Tensor],
+        shape: Shape | None,
+        data_format: str | None = None,
+        like: Tensor | None = None,
+    ) -> None:
+        """A network makes its own tensors, which have its `data_format`.
+
+        Each stands for the one that it is `like`, so that a new graph can be cut using either.
+        """
+        self._layer, self._given, self._shape = layer, tuple(inputs), shape
         self._serial = next(_serials)
-        # A network makes its own tensors. They remember which one each stands for, and the
-        # network's layout, so that a new graph can be cut using either.
-        self._origin = self._serial
-        self._data_format: str | None = None
+        self._origin: int = like.origin if like else self._serial
+        self._data_format = data_format
         # For a user's Input: the layout in which a network last read its shape.
         self._read_as = "channels_last"
+        if like:
+            self.name = like.name
+
+    @property
+    def layer(self) -> Layer | None:
+        """The layer that makes it, or None for an input."""
+        return self._layer
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """What its layer was called on."""
+        return self._given
+
+    @property
+    def origin(self) -> int:
+        """Equal for a tensor and for all that stand for it."""
+        return self._origin
+
+    @property
+    def data_format(self) -> str | None:
+        """That of the network whose own tensor this is. Its `shape` then has channels last."""
+        return self._data_format
 
     @property
     def shape(self) -> Shape:
         """Without the batch axis. Before a network is built, inputs count as channels-last."""
         if self._shape is None:
             for tensor in upstream([self], until=lambda tensor: tensor._shape is not None):
-                if tensor._layer is not None and tensor._shape is None:
-                    reads = tensor._layer._operands(tensor._given, earlier=())
-                    tensor._shape = tensor._layer._infer([read.shape for read in reads])
+                if tensor.layer is not None and tensor._shape is None:
+                    tensor._shape = infer(tensor.layer, operands_of(tensor.layer, tensor.inputs))
         assert self._shape is not None
         return self._shape
 
     def __repr__(self) -> str:
-        return f"<output of {self._layer._label}>" if self._layer else f"<Input {self._shape}>"
+        return f"<output of {label(self.layer)}>" if self.layer else f"<Input {self._shape}>"
 
 
 class Input(Tensor):
-    """Where a `Graph` starts. `shape` leaves the batch out, and errors quote `name`."""
+    """Where a `Graph` starts: `x = Input((28, 28, 1)); Graph(x, Conv2D(8, 3)(x))`.
+
+    `shape` leaves the batch out, and errors quote `name`.
+    """
 
     def __init__(self, shape: Sequence[int], *, name: Option = None) -> None:
         super().__init__(None, (), arguments.integers("Input", "shape", shape))
@@ -79,8 +111,8 @@ def upstream(
     while pending:
         tensor = pending.pop()
         if not until(tensor):
-            pending += set(tensor._given) - found
-            found.update(tensor._given)
+            pending += set(tensor.inputs) - found
+            found.update(tensor.inputs)
     return sorted(found, key=lambda tensor: tensor._serial)
 
 
@@ -92,20 +124,49 @@ class Weight(NamedTuple):
     is_statistic: bool = False
 
 
+class Slot(NamedTuple):
+    """Where one weight array lies in a network's arenas."""
+
+    label: str
+    buffer: Buffer
+
+
 class WeightStore(Protocol):
-    def get(self, layers: Sequence[Layer]) -> list[Array]: ...
-    def set(self, owner: str, layers: Sequence[Layer], arrays: Sequence[Any]) -> None: ...
-    def gradients(self, layers: Sequence[Layer]) -> list[Array]: ...
+    def get(self, slots: Sequence[Slot]) -> list[Array]: ...
+    def set(self, owner: str, slots: Sequence[Slot], arrays: Sequence[Any]) -> None: ...
+    def gradients(self, slots: Sequence[Slot]) -> list[Array]: ...
 
 
-class Home(NamedTuple):
-    """A built layer's place in its network: the weights, and its first use."""
+class Home:
+    """A built layer's place in its network: its weights, its first use and the shapes read there.
 
-    store: WeightStore
-    tensor: Tensor
+    That use refers to the layer, so holding it would make a cycle that kept the weights alive
+    after `del net`. If the layer outlives it, it is made again.
+    """
+
+    def __init__(
+        self, store: WeightStore, slots: list[Slot], use: Tensor, shapes: list[Shape]
+    ) -> None:
+        self.store, self.slots, self.shapes = store, slots, shapes
+        self._use = weakref.ref(use)
+        self._kind, self._fields = type(use), {**vars(use), "_layer": None}
+
+    def first_use(self, layer: Layer) -> Tensor:
+        use = self._use()
+        if use is None:
+            use = object.__new__(self._kind)
+            vars(use).update(self._fields, _layer=layer)
+            self._use = weakref.ref(use)
+        return use
 
 
 class Layer(arguments.Configured):
+    """The base of every layer. To write your own, subclass `CustomLayer`.
+
+    Every layer takes `name`, which is unique in its network, and `backend`, which pins it to
+    another backend than the network's. Set `trainable = False` to freeze its weights.
+    """
+
     # How many inputs it takes; None for two or more.
     _arity: ClassVar[int | None] = 1
     # Whether each output position reads only the same input position.
@@ -149,23 +210,28 @@ class Layer(arguments.Configured):
     @property
     def input(self) -> Any:
         """A tensor, or for a merge a list of them."""
-        given = self._built().tensor._given
+        given = self.output.inputs
         return given[0] if len(given) == 1 else list(given)
 
     @property
     def output(self) -> Tensor:
         """Of its first use, if the layer is shared."""
-        return self._built().tensor
+        return self._built().first_use(self)
 
     def get_weights(self) -> list[Array]:
-        return self._built().store.get([self])
+        """Copies of its arrays, in the order that the layer's class describes."""
+        home = self._built()
+        return home.store.get(home.slots)
 
     def set_weights(self, arrays: Sequence[Any]) -> None:
-        self._built().store.set(self._label, [self], arrays)
+        """Replace its arrays, given as `get_weights` returns them. All change, or none."""
+        home = self._built()
+        home.store.set(self._label, home.slots, arrays)
 
     def get_gradients(self) -> list[Array]:
         """For trainable weights, from the last `backward` or training step."""
-        return self._built().store.gradients([self])
+        home = self._built()
+        return home.store.gradients(home.slots if self.trainable else [])
 
     def out2in(self, position: Any) -> list[Position]:
         """The input positions that an output position reads, row-major."""
@@ -190,11 +256,9 @@ class Layer(arguments.Configured):
         """Write the forward ops. The result may have any shape with the output's elements."""
         raise NotImplementedError
 
-    # What the rest of minidnn calls.
-
     @property
     def _label(self) -> str:
-        return type(self).__name__ + (f" {self.name!r}" if self.name else "")
+        return label(self)
 
     def _is_fixed(self, attribute: str) -> bool:
         return attribute in ("name", "backend", *self._argument_names())
@@ -203,25 +267,6 @@ class Layer(arguments.Configured):
     def _pool_to_undo(self) -> Layer | None:
         """For max unpooling, the layer whose winners it reads."""
         return getattr(self, "pool", None)
-
-    def _operands(self, given: Sequence[Tensor], earlier: Sequence[Tensor]) -> list[Tensor]:
-        """What one use reads. Unpooling adds the input and output of a use of its pool.
-
-        That is the latest use that fits: one that led to its input, or else any `earlier` one.
-        """
-        pool = self._pool_to_undo
-        if pool is None:
-            return list(given)
-        if len(given) != 1:
-            raise ShapeError(f"{self._label}: expected 1 input, got {len(given)}")
-        uses = [tensor for tensor in (*earlier, *upstream(given)) if tensor._layer is pool]
-        if not uses:
-            raise ShapeError(
-                f"{self._label}: its pool, {pool._label}, must be in the network and be applied "
-                "before it. A pool that came after it would form a cycle"
-            )
-        use = next((use for use in reversed(uses) if use.shape == given[0].shape), uses[-1])
-        return [given[0], use._given[0], use]
 
     def _infer(self, shapes: Sequence[Shape]) -> Shape:
         if type(self)._emit is Layer._emit:
@@ -256,15 +301,10 @@ class Layer(arguments.Configured):
             raise StateError(f"{self._label} is not built yet: put it in a Sequential or Graph")
         return self._home
 
-    def _unbuilt_copy(self) -> Layer:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _home=None, _known={})
-        return twin
-
     def _look_up(
         self, direction: Callable[[Connections, Any], list[Position]], position: Any
     ) -> list[Position]:
-        tables = self._tables(*(tensor.shape for tensor in self.output._inputs))
+        tables = self._tables(*self._built().shapes)
         if tables is None and not self._pointwise:
             raise StateError(f"{self._label} is not a spatial layer, so it has no tables")
         try:
@@ -273,6 +313,46 @@ class Layer(arguments.Configured):
             return direction(tables, position)
         except ShapeError as error:
             raise ShapeError(f"{self._label}: {error}") from None
+
+
+def label(layer: Layer) -> str:
+    """What messages call it."""
+    return type(layer).__name__ + (f" {layer.name!r}" if layer.name else "")
+
+
+def is_built(layer: Layer) -> bool:
+    return layer._home is not None
+
+
+def pool_to_undo(layer: Layer) -> Layer | None:
+    return layer._pool_to_undo
+
+
+def infer(layer: Layer, operands: Sequence[Tensor]) -> Shape:
+    """The shape that the layer makes of these, which it checks."""
+    return layer._infer([operand.shape for operand in operands])
+
+
+def operands_of(
+    layer: Layer, given: Sequence[Tensor], earlier: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """What one use reads. Unpooling adds the input and output of a use of its pool.
+
+    That is the latest use that fits: one that led to its input, or else any `earlier` one.
+    """
+    pool = pool_to_undo(layer)
+    if pool is None:
+        return list(given)
+    if len(given) != 1:
+        raise ShapeError(f"{label(layer)}: expected 1 input, got {len(given)}")
+    uses = [tensor for tensor in (*earlier, *upstream(given)) if tensor.layer is pool]
+    if not uses:
+        raise ShapeError(
+            f"{label(layer)}: its pool, {label(pool)}, must be in the network and be applied "
+            "before it. A pool that came after it would form a cycle"
+        )
+    use = next((use for use in reversed(uses) if use.shape == given[0].shape), uses[-1])
+    return [given[0], use.inputs[0], use]
 
 
 def as_tensors(owner: str, value: Any) -> list[Tensor]:

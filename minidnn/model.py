@@ -1,0 +1,347 @@
+"""What a network is and does in the core: its structure, weights, running and training."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Sequence, Sized
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from minidnn import arguments
+from minidnn.backends import Backend
+from minidnn.backends.registry import get_backend
+from minidnn.buffers import Array
+from minidnn.compiler.layout import MOMENTS, Layout
+from minidnn.errors import ShapeError
+from minidnn.graph.layer import Layer, Tensor, as_tensors
+from minidnn.graph.topology import DATA_FORMATS, Topology
+from minidnn.runtime.arrays import enough_memory
+from minidnn.runtime.engine import Cursor, Engine
+from minidnn.runtime.initial_weights import initial_weights
+from minidnn.runtime.parameters import Parameters
+from minidnn.training.callbacks import Callback
+from minidnn.training.fitting import fit
+from minidnn.training.loop import History
+from minidnn.training.optimizers import Optimizer
+from minidnn.training.samples import INITIAL_WEIGHTS
+from minidnn.training.snapshot import Snapshot
+from minidnn.training.trainer import Trainer, compiled
+
+_Model = TypeVar("_Model", bound="Model")
+MAX_SEED = 2**63 - 1
+
+
+class Model:
+    """The core of `Network`, and all that the rooms around the core need of one."""
+
+    _is_sequential: ClassVar[bool] = False
+
+    def _build(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        backend: str | Backend,
+        seed: int | None,
+        dtype: Any,
+        data_format: str,
+        weights: list[Array] | None = None,
+    ) -> None:
+        owner = type(self).__name__
+        arguments.choice(owner, "data_format", data_format, DATA_FORMATS)
+        dtype = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+        arguments.choice(owner, "dtype", dtype, ("float32", "float64"))
+        if seed is None:
+            seed = int.from_bytes(os.urandom(7), "little")
+        seed = arguments.integer(owner, "seed", seed, 0, MAX_SEED)
+
+        topology = Topology(inputs, outputs, data_format)
+        layout = Layout(topology, dtype)
+        with enough_memory("the weights"):
+            chosen = get_backend(backend, dtype)
+            parameters = Parameters(layout.arenas, chosen)
+            if weights is None:
+                weights = initial_weights(topology, np.random.default_rng([seed, INITIAL_WEIGHTS]))
+            parameters.set(owner, layout.all_slots(), weights)
+        self._engine = Engine(layout, parameters, Cursor(seed))
+        self._gate = parameters.gate
+        self._trainer: Trainer | None = None
+        self._class_names: list[str] | None = None
+        self.stop_training = False
+        # Plain values that are saved with the model.
+        self.metadata: dict[str, Any] = {}
+
+        # Last, so that a refused network leaves its layers free for another.
+        topology.claim(parameters, layout.slots)
+
+    # Structure.
+
+    @property
+    def layers(self) -> list[Layer]:
+        return list(self._engine.topology.layers)
+
+    @property
+    def input(self) -> Any:
+        """The symbolic input, or a list of several, for starting a new Graph."""
+        return _bare(self._engine.topology.inputs)
+
+    @property
+    def output(self) -> Any:
+        return _bare(self._engine.topology.outputs)
+
+    @property
+    def input_shape(self) -> Any:
+        return _bare(self._engine.input_shapes)
+
+    @property
+    def output_shape(self) -> Any:
+        return _bare(self._engine.output_shapes)
+
+    @property
+    def data_format(self) -> str:
+        return self._engine.topology.data_format
+
+    @property
+    def dtype(self) -> str:
+        return self._engine.parameters.dtype.name
+
+    @property
+    def backend(self) -> str:
+        return self._engine.parameters.backend.name
+
+    @property
+    def trainable(self) -> bool:
+        """Whether any layer is. Assigning sets every layer."""
+        return any(self._engine.trainable_flags())
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        for layer in self.layers:
+            layer.trainable = value
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return self._class_names and list(self._class_names)
+
+    @class_names.setter
+    def class_names(self, names: Sequence[str] | None) -> None:
+        if names is not None and not names_fit(self, names):
+            raise ShapeError(
+                f"class_names: expected one name for each channel of the output "
+                f"{self._engine.topology.outputs[0].shape}, got {names!r}"
+            )
+        self._class_names = None if names is None else [str(name) for name in names]
+
+    def get_layer(self, name: str) -> Layer:
+        layers = {layer.name or "": layer for layer in self.layers}
+        return layers[arguments.choice("get_layer", "name", name, layers)]
+
+    def __call__(self, inputs: Tensor | Sequence[Tensor]) -> Any:
+        """Use this network as a layer. The new network gets copies of its layers and weights."""
+        tensors, blueprint = as_tensors("network", inputs), self._engine.topology.blueprint(False)
+        if len(tensors) != len(blueprint.input_shapes):
+            raise ShapeError(
+                f"the network takes {len(blueprint.input_shapes)} input(s), got {len(tensors)}"
+            )
+        return _bare(blueprint.apply(tensors))
+
+    # Weights.
+
+    def get_weights(self) -> list[Array]:
+        return self._engine.parameters.get(self._engine.layout.all_slots())
+
+    def set_weights(self, arrays: Sequence[Any]) -> None:
+        self._engine.parameters.set("set_weights", self._engine.layout.all_slots(), arrays)
+
+    def get_gradients(self) -> list[Array]:
+        """For trainable weights, from the last `backward` or training step."""
+        return self._engine.parameters.gradients(self._engine.layout.trainable())
+
+    def to(self: _Model, backend: str | Backend) -> _Model:
+        """Move the weights and optimizer state to another backend."""
+        self._gate.write(self._engine.move, get_backend(backend, self.dtype), outside_fit="to")
+        return self
+
+    # Running.
+
+    def predict(self, x: Any) -> Any:
+        """Outputs in inference mode. Safe to call from many threads."""
+        return _bare(self._gate.read(self._engine.predict, x))
+
+    def forward(self, x: Any, training: bool = False) -> Any:
+        """The output, keeping what `backward` needs. Training mode updates batch statistics."""
+        training = arguments.flag("forward", "training", training)
+        return _bare(self._gate.write(self._engine.forward, x, training))
+
+    def backward(self, dy: Any) -> Any:
+        """The gradient for the input of the last `forward`, given the one for its output."""
+        return _bare(self._gate.write(self._engine.backward, dy))
+
+    # Training.
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._trainer.optimizer if self._trainer else None
+
+    @property
+    def loss(self) -> Any:
+        return _bare(self._trainer.losses) if self._trainer else None
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs `fit` has finished."""
+        return self._engine.cursor.epoch
+
+    def compile(self, optimizer: Any, loss: Any, *, loss_weights: Any = None) -> None:
+        """Choose the optimizer and the loss (one, or one per output). Optimizer state restarts."""
+        engine = self._engine
+        trainer = Trainer(engine, optimizer, loss, 1.0 if loss_weights is None else loss_weights)
+
+        def restart() -> None:
+            for name in MOMENTS:
+                engine.parameters.write(engine.parameters.arenas[name], 0)
+            engine.cursor.step = 0
+            engine.cursor.restart_epoch()
+            self._trainer = trainer
+
+        self._gate.write(restart, outside_fit="compile")
+
+    @enough_memory("fit")
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        epochs: int = 1,
+        batch_size: int = 64,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        callbacks: Sequence[Callback] = (),
+        verbose: bool = True,
+        validation_split: float = 0.0,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        comm: Any = None,
+    ) -> History:
+        """Train `epochs` more epochs on arrays, a data set, or a re-iterable of batches.
+
+        Returns each logged value by epoch. An interrupted epoch over arrays is continued, and
+        counts as the first. With `comm`, an MPI communicator, its ranks share each batch.
+        """
+
+        def train() -> History:
+            cursor, names = self._engine.cursor, getattr(x, "class_names", None)
+            old_names, old_draws = self.class_names, cursor.draws
+            if names_fit(self, names):
+                self.class_names = names
+            try:
+                return fit(
+                    self,
+                    self._engine,
+                    self._trainer,
+                    x,
+                    y,
+                    epochs=epochs,
+                    batch_size=batch_size,
+                    validation_data=validation_data,
+                    shuffle=shuffle,
+                    callbacks=callbacks,
+                    verbose=verbose,
+                    validation_split=validation_split,
+                    sample_weight=sample_weight,
+                    class_weight=class_weight,
+                    comm=comm,
+                )
+            finally:
+                if cursor.draws == old_draws:  # It has learnt nothing of these classes.
+                    self.class_names = old_names
+
+        return self._gate.fit(train)
+
+    @enough_memory("train_step")
+    def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
+        """One update on one batch. Returns the loss before it."""
+        return self._gate.write(
+            lambda: compiled(self._trainer, "train_step").train_step(x, y, sample_weight),
+            outside_fit="train_step",
+        )
+
+    @enough_memory("evaluate")
+    def evaluate(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
+        """The loss, and the accuracy or for regression the mean absolute error."""
+        trainer = compiled(self._trainer, "evaluate")
+        return trainer.evaluate(trainer.source(x, y, sample_weight))
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__} of {len(self.layers)} layers on {self.backend}: "
+            f"{self.input_shape} -> {self.output_shape}>"
+        )
+
+    @enough_memory("a copy of the network")
+    def _snapshot(self) -> Snapshot:
+        parameters = self._engine.parameters
+
+        def take() -> Snapshot:
+            trainer, stepped = self._trainer, self._engine.cursor.step > 0
+            return Snapshot(
+                sequential=self._is_sequential,
+                blueprint=self._engine.topology.blueprint(copy=True),
+                data_format=self.data_format,
+                dtype=self.dtype,
+                cursor=copy.deepcopy(self._engine.cursor),
+                weights=self.get_weights(),
+                optimizer=copy.copy(self.optimizer),
+                losses=list(trainer.losses) if trainer else [],
+                loss_weights=list(trainer.loss_weights) if trainer else [],
+                moments=[parameters.read(parameters.arenas[name]) for name in MOMENTS if stepped],
+                class_names=self.class_names,
+                metadata=copy.copy(self.metadata),
+            )
+
+        return self._gate.read(take)
+
+    def _restore(self: _Model, snapshot: Snapshot, backend: str | Backend) -> _Model:
+        """Build what a snapshot describes. It takes over the snapshot's layers."""
+        inputs, seed = snapshot.blueprint.starts(snapshot.data_format), snapshot.cursor.seed
+        outputs = snapshot.blueprint.apply(inputs)
+        self._build(
+            inputs, outputs, backend, seed, snapshot.dtype, snapshot.data_format, snapshot.weights
+        )
+        if snapshot.optimizer is not None:
+            self.compile(snapshot.optimizer, snapshot.losses, loss_weights=snapshot.loss_weights)
+        parameters = self._engine.parameters
+        for name, values in zip(MOMENTS, snapshot.moments, strict=False):
+            parameters.write(parameters.arenas[name], values)
+        self._engine.cursor = snapshot.cursor
+        self.class_names, self.metadata = snapshot.class_names, snapshot.metadata
+        return self
+
+
+def snapshot_of(model: Model) -> Snapshot:
+    return model._snapshot()
+
+
+def restored(kind: type[_Model], snapshot: Snapshot, backend: str | Backend) -> _Model:
+    return object.__new__(kind)._restore(snapshot, backend)
+
+
+def engine_of(model: Model) -> Engine:
+    """Its topology, layout, parameters and cursor."""
+    return model._engine
+
+
+def trainer_of(model: Model, call: str) -> Trainer:
+    return compiled(model._trainer, call)
+
+
+def names_fit(model: Model, names: Any) -> bool:
+    """Whether these could be its class names."""
+    channels = engine_of(model).topology.outputs[0].shape[-1]
+    listed = isinstance(names, Sized) and not isinstance(names, str)
+    return listed and len(names) in (channels, max(channels, 2))
+
+
+def _bare(items: Sequence[Any]) -> Any:
+    return items[0] if len(items) == 1 else list(items)
