@@ -13,7 +13,7 @@ from minidnn import arguments
 from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array
-from minidnn.compiler.layout import MOMENTS, Layout
+from minidnn.compiler.layout import OPTIMIZER_ARENAS, Layout
 from minidnn.errors import ShapeError
 from minidnn.graph.layer import Layer, Tensor, as_tensors
 from minidnn.graph.topology import DATA_FORMATS, Topology
@@ -79,6 +79,7 @@ class Model:
 
     @property
     def layers(self) -> list[Layer]:
+        """Each layer once, in the order of first use."""
         return list(self._engine.topology.layers)
 
     @property
@@ -88,26 +89,32 @@ class Model:
 
     @property
     def output(self) -> Any:
+        """The symbolic output, or a list of several, for ending a new Graph."""
         return _bare(self._engine.topology.outputs)
 
     @property
     def input_shape(self) -> Any:
+        """Of one sample, in the network's data format; a list if there are several inputs."""
         return _bare(self._engine.input_shapes)
 
     @property
     def output_shape(self) -> Any:
+        """Of one sample, in the network's data format; a list if there are several outputs."""
         return _bare(self._engine.output_shapes)
 
     @property
     def data_format(self) -> str:
+        """ "channels_last" or "channels_first": the layout of inputs, outputs and targets."""
         return self._engine.topology.data_format
 
     @property
     def dtype(self) -> str:
+        """ "float32" or "float64": the type of the weights and the arithmetic."""
         return self._engine.parameters.dtype.name
 
     @property
     def backend(self) -> str:
+        """The name of the backend that it runs on. `to` changes it."""
         return self._engine.parameters.backend.name
 
     @property
@@ -122,6 +129,7 @@ class Model:
 
     @property
     def class_names(self) -> list[str] | None:
+        """A name for each output channel, or None. `fit` takes them from a data set."""
         return self._class_names and list(self._class_names)
 
     @class_names.setter
@@ -134,6 +142,7 @@ class Model:
         self._class_names = None if names is None else [str(name) for name in names]
 
     def get_layer(self, name: str) -> Layer:
+        """The layer with this name."""
         layers = {layer.name or "": layer for layer in self.layers}
         return layers[arguments.choice("get_layer", "name", name, layers)]
 
@@ -149,9 +158,11 @@ class Model:
     # Weights.
 
     def get_weights(self) -> list[Array]:
+        """Copies of every layer's arrays, in the order of `layers`."""
         return self._engine.parameters.get(self._engine.layout.all_slots())
 
     def set_weights(self, arrays: Sequence[Any]) -> None:
+        """Replace the arrays, given as `get_weights` returns them. All change, or none."""
         self._engine.parameters.set("set_weights", self._engine.layout.all_slots(), arrays)
 
     def get_gradients(self) -> list[Array]:
@@ -182,10 +193,12 @@ class Model:
 
     @property
     def optimizer(self) -> Optimizer | None:
+        """The one given to `compile`, or None. Its `lr` may be assigned."""
         return self._trainer.optimizer if self._trainer else None
 
     @property
     def loss(self) -> Any:
+        """The one given to `compile`, a list for several outputs, or None."""
         return _bare(self._trainer.losses) if self._trainer else None
 
     @property
@@ -199,7 +212,7 @@ class Model:
         trainer = Trainer(engine, optimizer, loss, 1.0 if loss_weights is None else loss_weights)
 
         def restart() -> None:
-            for name in MOMENTS:
+            for name in OPTIMIZER_ARENAS:
                 engine.parameters.write(engine.parameters.arenas[name], 0)
             engine.cursor.step = 0
             engine.cursor.restart_epoch()
@@ -295,7 +308,9 @@ class Model:
                 optimizer=copy.copy(self.optimizer),
                 losses=list(trainer.losses) if trainer else [],
                 loss_weights=list(trainer.loss_weights) if trainer else [],
-                moments=[parameters.read(parameters.arenas[name]) for name in MOMENTS if stepped],
+                moments=[
+                    parameters.read(parameters.arenas[name]) for name in OPTIMIZER_ARENAS if stepped
+                ],
                 class_names=self.class_names,
                 metadata=copy.copy(self.metadata),
             )
@@ -312,7 +327,7 @@ class Model:
         if snapshot.optimizer is not None:
             self.compile(snapshot.optimizer, snapshot.losses, loss_weights=snapshot.loss_weights)
         parameters = self._engine.parameters
-        for name, values in zip(MOMENTS, snapshot.moments, strict=False):
+        for name, values in zip(OPTIMIZER_ARENAS, snapshot.moments, strict=False):
             parameters.write(parameters.arenas[name], values)
         self._engine.cursor = snapshot.cursor
         self.class_names, self.metadata = snapshot.class_names, snapshot.metadata

@@ -103,7 +103,12 @@ class Graph(Network):
 
 
 class Sequential(Network):
-    """Layers in a row. A network in the list is replaced by copies of its layers."""
+    """Layers in a row: `Sequential([Flatten(), Dense(10)], input_shape=(28, 28, 1))`.
+
+    `input_shape` leaves the batch out. `backend` is "auto", "avx", "numpy" or "cupy". `seed`
+    decides the initial weights, shuffling and dropout; None takes one from the operating system. A
+    network in the list is replaced by copies of its layers.
+    """
 
     _is_sequential = True
 

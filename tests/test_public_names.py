@@ -203,6 +203,18 @@ def test_a_broken_promise_is_noticed(line):
     assert not still_holds(line)
 
 
+@pytest.mark.parametrize("module_name", [name for name in MODULES if not name.endswith("torch")])
+def test_every_public_name_has_a_docstring(module_name):
+    module, bare = importlib.import_module(module_name), []
+    for name in module.__all__:
+        thing = getattr(module, name)
+        members = members_of(thing) if inspect.isclass(thing) else ()
+        if not thing.__doc__:  # help() shows no docstring that a class inherits.
+            bare.append(name)
+        bare += [f"{name}.{item}" for item in members if not inspect.getdoc(getattr(thing, item))]
+    assert bare == []
+
+
 def test_importing_needs_no_extra():
     code = """
 import sys, minidnn

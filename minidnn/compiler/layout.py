@@ -12,7 +12,7 @@ from minidnn.graph.layer import Layer, Slot
 from minidnn.graph.topology import Topology
 
 # "gradients", "first" and "second" (the optimizer's moments) are laid out like "weights".
-MOMENTS = ("first", "second")
+OPTIMIZER_ARENAS = ("first", "second")
 
 
 class Layout:
@@ -28,7 +28,7 @@ class Layout:
                 places.append((layer, weight, arena, sizes[arena]))
                 sizes[arena] += math.prod(weight.shape)
 
-        sizes.update(dict.fromkeys(("gradients", *MOMENTS), sizes["weights"]))
+        sizes.update(dict.fromkeys(("gradients", *OPTIMIZER_ARENAS), sizes["weights"]))
         kinds = {name: (size, dtype) for name, size in sizes.items()}
         kinds.update(health=(3, np.int32), totals=(2 * len(topology.outputs), np.float64))
         self.arenas = {

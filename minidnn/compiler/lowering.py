@@ -15,7 +15,7 @@ from minidnn import ops
 from minidnn.buffers import Array, Buffer, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
-from minidnn.compiler.layout import MOMENTS, Layout
+from minidnn.compiler.layout import OPTIMIZER_ARENAS, Layout
 from minidnn.ir.tape import Tape, by_channel
 
 
@@ -113,7 +113,7 @@ class Lowering:
         rates = Buffer.new(Space.INPUT, (3,), tape.dtype, name="rates")
         for weights in trained:
             gradients, first, second = (
-                self.layout.beside(arena, weights) for arena in ("gradients", *MOMENTS)
+                self.layout.beside(arena, weights) for arena in ("gradients", *OPTIMIZER_ARENAS)
             )
             tape.emit(
                 ops.Update(rule, gradients, factor, rates, weights, first, second, self.health)

@@ -209,13 +209,13 @@ class Layer(arguments.Configured):
 
     @property
     def input(self) -> Any:
-        """A tensor, or for a merge a list of them."""
+        """The tensor that its first use reads, or for a merge a list of them."""
         given = self.output.inputs
         return given[0] if len(given) == 1 else list(given)
 
     @property
     def output(self) -> Tensor:
-        """Of its first use, if the layer is shared."""
+        """The tensor that its first use makes, for starting or ending a new Graph."""
         return self._built().first_use(self)
 
     def get_weights(self) -> list[Array]:

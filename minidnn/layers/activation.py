@@ -16,6 +16,8 @@ from minidnn.ir.tape import Tape
 
 
 class Activation(Layer):
+    """An elementwise function."""
+
     _pointwise = True
     # Suits the kernel that feeds this activation.
     suited_initializer: ClassVar[str] = "glorot_uniform"
@@ -33,10 +35,14 @@ class _Rectifier(Activation):
 
 
 class ReLU(_Rectifier):
+    """The rectifier, max(x, 0)."""
+
     _function = "relu"
 
 
 class ReLU6(_Rectifier):
+    """A rectifier with a ceiling: min(max(x, 0), 6)."""
+
     _function = "clip"
 
     def _settings(self) -> tuple[float, ...]:
@@ -44,6 +50,8 @@ class ReLU6(_Rectifier):
 
 
 class LeakyReLU(_Rectifier):
+    """x where it is positive, and otherwise negative_slope * x."""
+
     _function = "leaky_relu"
 
     def __init__(self, negative_slope: float = 0.01, **options: Option) -> None:
@@ -55,6 +63,8 @@ class LeakyReLU(_Rectifier):
 
 
 class ELU(_Rectifier):
+    """x where it is positive, and otherwise alpha * (exp(x) - 1)."""
+
     _function = "elu"
 
     def __init__(self, alpha: float = 1.0, **options: Option) -> None:
@@ -66,6 +76,8 @@ class ELU(_Rectifier):
 
 
 class SELU(Activation):
+    """The self-normalising ELU: 1.0507 * ELU(x), with alpha 1.6733."""
+
     _function, suited_initializer = "elu", "lecun_normal"
 
     def _settings(self) -> tuple[float, ...]:
@@ -73,20 +85,26 @@ class SELU(Activation):
 
 
 class GELU(_Rectifier):
-    """The exact form, with erf."""
+    """x * (1 + erf(x / sqrt(2))) / 2: the exact form."""
 
     _function = "gelu"
 
 
 class SiLU(_Rectifier):
+    """x * sigmoid(x), also called swish."""
+
     _function = "silu"
 
 
 class HardSwish(_Rectifier):
+    """x * clip(x / 6 + 1 / 2, 0, 1)."""
+
     _function = "hard_swish"
 
 
 class Softplus(_Rectifier):
+    """A smooth rectifier: log(1 + exp(x))."""
+
     _function = "softplus"
 
 
@@ -97,18 +115,26 @@ class HardSigmoid(Activation):
 
 
 class Sigmoid(Activation):
+    """1 / (1 + exp(-x)): a logit as a probability."""
+
     _function = "sigmoid"
 
 
 class Tanh(Activation):
+    """The hyperbolic tangent, from -1 to 1."""
+
     _function = "tanh"
 
 
 class Softsign(Activation):
+    """x / (1 + |x|), from -1 to 1."""
+
     _function = "softsign"
 
 
 class Asinh(Activation):
+    """The inverse hyperbolic sine: log(x + sqrt(x^2 + 1))."""
+
     _function = "asinh"
 
 
@@ -120,13 +146,18 @@ class ScaledTanh(Activation):
 
 
 class Softmax(Activation):
-    """Across channels."""
+    """exp(x) / sum(exp(x)) across channels: logits as probabilities.
+
+    Leave it out when training with `SoftmaxCrossEntropy`, which takes the logits.
+    """
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
         return tape.emit(ops.Softmax(inputs[0], tape.like(inputs[0]))).y
 
 
 class Power(Activation):
+    """x ** exponent. A fractional power of a negative value is NaN."""
+
     _function = "power"
 
     def __init__(self, exponent: float, **options: Option) -> None:

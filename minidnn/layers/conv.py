@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Linear(Layer):
+    """A layer with a kernel and a bias."""
+
     def _set_linear(self, use_bias: Any, initializer: Any) -> None:
         self.use_bias = arguments.flag(self._label, "use_bias", use_bias)
         if initializer is not None:
@@ -40,7 +42,11 @@ class Linear(Layer):
 
 
 class Dense(Linear):
-    """x @ kernel + bias, on the last axis."""
+    """x @ kernel + bias, on the last axis.
+
+    Weights: the kernel, (inputs, units), and the bias if `use_bias`. `initializer` is "zeros", or
+    "he", "glorot" or "lecun" with "_uniform" or "_normal"; by default it suits the next activation.
+    """
 
     _pointwise = True
 
@@ -66,8 +72,6 @@ class Dense(Linear):
 
 
 class ConvND(Linear, Windowed):
-    """`connection_table[i, f]` says whether filter f reads input channel i, as in LeNet-5."""
-
     def __init__(
         self,
         filters: int,
@@ -82,6 +86,13 @@ class ConvND(Linear, Windowed):
         initializer: Option = None,
         **options: Option,
     ) -> None:
+        """Weights: the kernel, (*kernel_size, channels / groups, filters), and the bias.
+
+        A size is an int, or one per axis. `padding` may also be a (before, after) pair per axis,
+        "valid" or "same". With `groups` equal to the channels it is depthwise. `connection_table[i,
+        f]` says whether filter f reads channel i, as in LeNet-5. `initializer` is "zeros", or "he",
+        "glorot" or "lecun" with "_uniform" or "_normal"; by default it suits the next activation.
+        """
         super().__init__(**options)
         self.filters = arguments.integer(self._label, "filters", filters)
         self._set_window(kernel_size, stride, padding, dilation)
@@ -144,25 +155,30 @@ class ConvND(Linear, Windowed):
 
 
 class Conv1D(ConvND):
-    """Convolution over (length, channels)."""
+    """Convolution of (length, channels) with `filters` kernels, plus a bias."""
 
     _rank = 1
 
 
 class Conv2D(ConvND):
-    """Convolution over (height, width, channels)."""
+    """Convolution of (height, width, channels) with `filters` kernels, plus a bias."""
 
     _rank = 2
 
 
 class Conv3D(ConvND):
-    """Convolution over (depth, height, width, channels)."""
+    """Convolution of (depth, height, width, channels) with `filters` kernels, plus a bias."""
 
     _rank = 3
 
 
 class ConvTranspose2D(Linear, Windowed):
-    """The data gradient of a convolution. With "same" padding it enlarges by exactly `stride`."""
+    """Enlarges (height, width, channels): the data gradient of a convolution.
+
+    An axis of length n becomes (n - 1) * stride + dilation * (kernel_size - 1) + 1 +
+    output_padding, less the padding; with "same", n * stride. Weights: the kernel, (*kernel_size,
+    filters / groups, channels), and the bias. Other arguments are as for `Conv2D`.
+    """
 
     _rank = 2
 

@@ -16,8 +16,6 @@ from minidnn.layers.reshaping import AlongAxis
 
 
 class _Elementwise(Layer):
-    """Shapes broadcast as in NumPy, after the batch axis."""
-
     _arity = None
     _pointwise = True
     _function: ClassVar[Literal["add", "multiply"]]
@@ -33,14 +31,20 @@ class _Elementwise(Layer):
 
 
 class Add(_Elementwise):
+    """The sum of a list of tensors, broadcast within each sample: `Add()([a, b])`."""
+
     _function = "add"
 
 
 class Multiply(_Elementwise):
+    """The elementwise product of a list of tensors, broadcast within each sample."""
+
     _function = "multiply"
 
 
 class Concat(AlongAxis):
+    """Joins a list of tensors along `axis`, where 0 is the batch and -1 the channels."""
+
     _arity = None
 
     def _output_shape(self, *shapes: Shape) -> Shape:

@@ -13,7 +13,7 @@ from minidnn.ir.tape import Tape, by_channel
 
 
 class ChannelScale(Layer):
-    """A trainable scale and shift per channel."""
+    """x * scale + shift, with a trainable scale and shift for each channel."""
 
     _pointwise = True
 
@@ -26,9 +26,11 @@ class ChannelScale(Layer):
 
 
 class BatchNorm(Layer):
-    """`momentum` is PyTorch's: the weight of the new batch in the running statistics.
+    """(x - mean) / sqrt(variance + eps) * scale + shift, for each channel.
 
-    A frozen layer, or a batch with one value per channel, uses the running statistics.
+    Training uses the batch's statistics, and moves the running ones towards them by `momentum`, as
+    in PyTorch. Inference, a frozen layer, and a batch with one value per channel use the running
+    statistics. Weights: scale, shift, running mean, running variance.
     """
 
     _pointwise = True

@@ -85,8 +85,6 @@ class _SlidingPool(Pool, Windowed):
 
 
 class _MaxPool(_SlidingPool):
-    """The first maximum wins, and NaN propagates."""
-
     _reducer = "max"
 
     def __init__(
@@ -98,6 +96,12 @@ class _MaxPool(_SlidingPool):
         ceil_mode: bool = False,
         **options: Option,
     ) -> None:
+        """The first maximum wins, padding never does, and NaN propagates.
+
+        A size is an int, or one per axis. `padding` may also be a (before, after) pair per axis,
+        "valid" or "same". `stride` defaults to `kernel_size`. `ceil_mode` keeps a last window that
+        overhangs the input.
+        """
         super().__init__(**options)
         self._set_pool(kernel_size, stride, padding, dilation, ceil_mode)
 
@@ -113,8 +117,6 @@ class _MaxPool(_SlidingPool):
 
 
 class _AvgPool(_SlidingPool):
-    """Divides by the real cells, or with `count_include_pad` by the taps in the padded input."""
-
     _reducer = "sum"
 
     def __init__(
@@ -128,14 +130,18 @@ class _AvgPool(_SlidingPool):
         dilation: Size = 1,
         **options: Option,
     ) -> None:
+        """Divides by the real cells, or with `count_include_pad` by padded ones too.
+
+        A size is an int, or one per axis. `padding` may also be a (before, after) pair per axis,
+        "valid" or "same". `stride` defaults to `kernel_size`. `ceil_mode` keeps a last window that
+        overhangs the input.
+        """
         super().__init__(**options)
         self._set_pool(kernel_size, stride, padding, dilation, ceil_mode)
         self.count_include_pad = arguments.flag(self._label, "count_include_pad", count_include_pad)
 
 
 class LPPoolND(_SlidingPool):
-    """(sum |x|^p)^(1/p), or with `signed` the same of x itself."""
-
     _reducer = "power"
 
     def __init__(
@@ -150,6 +156,12 @@ class LPPoolND(_SlidingPool):
         signed: bool = False,
         **options: Option,
     ) -> None:
+        """`p` is above 0. With `signed`, the sum is of x^p, as in PyTorch.
+
+        A size is an int, or one per axis. `padding` may also be a (before, after) pair per axis,
+        "valid" or "same". `stride` defaults to `kernel_size`. `ceil_mode` keeps a last window that
+        overhangs the input.
+        """
         super().__init__(**options)
         self.p = arguments.number(self._label, "p", p, above=0)
         self._set_pool(kernel_size, stride, padding, dilation, ceil_mode)
@@ -168,9 +180,11 @@ class LPPoolND(_SlidingPool):
 
 
 class _AdaptivePool(Pool):
-    """Output i reads [floor(i * length / size), ceil((i + 1) * length / size))."""
-
     def __init__(self, output_size: Size, **options: Option) -> None:
+        """`output_size` is an int, or one per axis, and may exceed the input's.
+
+        Output i reads [floor(i * length / size), ceil((i + 1) * length / size)).
+        """
         super().__init__(**options)
         self.output_size = self._sizes("output_size", output_size)
 
@@ -183,8 +197,6 @@ class _AdaptivePool(Pool):
 
 
 class _GlobalPool(Pool):
-    """One value per channel, with no spatial axes. Its one output position is (0, ...)."""
-
     def _extents(self, shape: Shape) -> list[_Extent]:
         return [_Extent(1, length) for length in shape[:-1]]
 
@@ -195,13 +207,12 @@ class _GlobalPool(Pool):
         return super()._output_shape(*shapes)[-1:]
 
     def out2in(self, position: Any) -> list[Position]:
+        """Every input position. The one output position is () or (0, ...)."""
         nowhere = isinstance(position, tuple) and not position
         return super().out2in((0,) * self._rank if nowhere else position)
 
 
 class FractionalMaxPoolND(Pool):
-    """With `random_u=None`, each training step draws u, and inference uses 0.5."""
-
     _reducer = "max"
 
     def __init__(
@@ -211,6 +222,11 @@ class FractionalMaxPoolND(Pool):
         random_u: float | None = None,
         **options: Option,
     ) -> None:
+        """Windows have `kernel_size`, or without one they tile the input.
+
+        `random_u`, between 0 and 1, places them. With None, each training step draws it, and
+        inference uses 0.5.
+        """
         super().__init__(**options)
         self.output_size = self._sizes("output_size", output_size)
         self.kernel_size = None if kernel_size is None else self._sizes("kernel_size", kernel_size)
@@ -252,92 +268,138 @@ class FractionalMaxPoolND(Pool):
 
 
 class MaxPool1D(_MaxPool):
+    """The largest value in each sliding window over (length, channels)."""
+
     _rank = 1
 
 
 class MaxPool2D(_MaxPool):
+    """The largest value in each sliding window over (height, width, channels)."""
+
     _rank = 2
 
 
 class MaxPool3D(_MaxPool):
+    """The largest value in each sliding window over (depth, height, width, channels)."""
+
     _rank = 3
 
 
 class AvgPool1D(_AvgPool):
+    """The mean of each sliding window over (length, channels)."""
+
     _rank = 1
 
 
 class AvgPool2D(_AvgPool):
+    """The mean of each sliding window over (height, width, channels)."""
+
     _rank = 2
 
 
 class AvgPool3D(_AvgPool):
+    """The mean of each sliding window over (depth, height, width, channels)."""
+
     _rank = 3
 
 
 class LPPool1D(LPPoolND):
+    """(sum |x|^p)^(1/p) of each sliding window over (length, channels)."""
+
     _rank = 1
 
 
 class LPPool2D(LPPoolND):
+    """(sum |x|^p)^(1/p) of each sliding window over (height, width, channels)."""
+
     _rank = 2
 
 
 class LPPool3D(LPPoolND):
+    """(sum |x|^p)^(1/p) of each sliding window over (depth, height, width, channels)."""
+
     _rank = 3
 
 
 class AdaptiveMaxPool1D(_AdaptivePool):
+    """Max pooling of (length, channels) to `output_size`."""
+
     _rank, _reducer = 1, "max"
 
 
 class AdaptiveMaxPool2D(_AdaptivePool):
+    """Max pooling of (height, width, channels) to `output_size`."""
+
     _rank, _reducer = 2, "max"
 
 
 class AdaptiveMaxPool3D(_AdaptivePool):
+    """Max pooling of (depth, height, width, channels) to `output_size`."""
+
     _rank, _reducer = 3, "max"
 
 
 class AdaptiveAvgPool1D(_AdaptivePool):
+    """Average pooling of (length, channels) to `output_size`."""
+
     _rank, _reducer = 1, "sum"
 
 
 class AdaptiveAvgPool2D(_AdaptivePool):
+    """Average pooling of (height, width, channels) to `output_size`."""
+
     _rank, _reducer = 2, "sum"
 
 
 class AdaptiveAvgPool3D(_AdaptivePool):
+    """Average pooling of (depth, height, width, channels) to `output_size`."""
+
     _rank, _reducer = 3, "sum"
 
 
 class GlobalMaxPool1D(_GlobalPool):
+    """The largest value of each channel: (length, channels) to (channels,)."""
+
     _rank, _reducer = 1, "max"
 
 
 class GlobalMaxPool2D(_GlobalPool):
+    """The largest value of each channel: (height, width, channels) to (channels,)."""
+
     _rank, _reducer = 2, "max"
 
 
 class GlobalMaxPool3D(_GlobalPool):
+    """The largest value of each channel: (depth, height, width, channels) to (channels,)."""
+
     _rank, _reducer = 3, "max"
 
 
 class GlobalAvgPool1D(_GlobalPool):
+    """The mean of each channel: (length, channels) to (channels,)."""
+
     _rank, _reducer = 1, "sum"
 
 
 class GlobalAvgPool2D(_GlobalPool):
+    """The mean of each channel: (height, width, channels) to (channels,)."""
+
     _rank, _reducer = 2, "sum"
 
 
 class GlobalAvgPool3D(_GlobalPool):
+    """The mean of each channel: (depth, height, width, channels) to (channels,)."""
+
     _rank, _reducer = 3, "sum"
 
 
 class FractionalMaxPool2D(FractionalMaxPoolND):
+    """Max pooling of (height, width, channels) by a ratio that need not be whole."""
+
     _rank = 2
 
 
 class FractionalMaxPool3D(FractionalMaxPoolND):
+    """Max pooling of (depth, height, width, channels) by a ratio that need not be whole."""
+
     _rank = 3

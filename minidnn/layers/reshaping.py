@@ -15,19 +15,21 @@ from minidnn.ir.tape import Tape
 
 
 class View(Layer):
+    """The same values in the same order, under another shape."""
+
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
         return inputs[0]
 
 
 class Flatten(View):
-    """In channels-last order."""
+    """Makes each sample one vector, in channels-last order."""
 
     def _output_shape(self, *shapes: Shape) -> Shape:
         return (math.prod(shapes[0]),)
 
 
 class Reshape(View):
-    """`shape` leaves the batch out, and one size may be -1."""
+    """Gives each sample another `shape`, which leaves the batch out. One size may be -1."""
 
     def __init__(self, shape: Sequence[int], **options: Option) -> None:
         super().__init__(**options)
@@ -72,6 +74,11 @@ class Permute(Layer):
 
 
 class ZeroPad2D(Layer):
+    """Puts zeros around (height, width, channels).
+
+    `padding` is an int, one per axis, or ((top, bottom), (left, right)).
+    """
+
     def __init__(self, padding: Any, **options: Option) -> None:
         super().__init__(**options)
         pairs = arguments.padding(self._label, padding, 2)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ArgumentError, ShapeError
-from minidnn.graph.layer import Layer, Option
+from minidnn.graph.layer import Layer, Option, label
 from minidnn.ir.tables import Connections, Sliding
 from minidnn.ir.tape import Tape, volume
 from minidnn.layers.pooling import Pool
@@ -15,12 +15,14 @@ from minidnn.layers.windows import Size, Spatial
 
 
 class MaxUnpoolND(Spatial):
-    """Puts each value where `pool` found its maximum, adding where windows chose the same cell.
-
-    In a network it has two more inputs, which the graph adds: the pool's input and output.
-    """
+    """In a network it has two more operands: its pool's input and output."""
 
     def __init__(self, pool: Layer, **options: Option) -> None:
+        """`pool` is a max pooling layer that comes earlier in the same network.
+
+        The output has the shape of that pool's input, and is zero elsewhere. Values add up where
+        windows chose the same cell.
+        """
         super().__init__(**options)
         if not (isinstance(pool, Pool) and pool._reducer == "max" and pool._rank == self._rank):
             raise ArgumentError(
@@ -36,7 +38,7 @@ class MaxUnpoolND(Spatial):
         shape, unpooled, pooled = shapes
         if shape != pooled:
             raise ShapeError(
-                f"{self._label}: expected shape {pooled}, the output of {self.pool._label}, "
+                f"{self._label}: expected shape {pooled}, the output of {label(self.pool)}, "
                 f"got {shape}"
             )
         return unpooled
@@ -87,16 +89,15 @@ class Spread(Spatial):
 
 
 class _AvgUnpool(Spread):
-    """Copies each value over its window. Overlapping windows add up."""
-
     def __init__(self, kernel_size: Size, stride: Size | None = None, **options: Option) -> None:
+        """`stride` defaults to `kernel_size`. Nothing is divided, and overlapping windows add up."""
         super().__init__(**options)
         self.kernel_size = self._sizes("kernel_size", kernel_size)
         self.stride = self.kernel_size if stride is None else self._sizes("stride", stride)
 
 
 class Upsample2D(Spread):
-    """Repeats each pixel `size` times along each axis."""
+    """Repeats each pixel `size` times: an int, or one each for height and width."""
 
     _rank = 2
 
@@ -106,24 +107,36 @@ class Upsample2D(Spread):
 
 
 class MaxUnpool1D(MaxUnpoolND):
+    """Puts each value of (length, channels) where `pool` found its maximum."""
+
     _rank = 1
 
 
 class MaxUnpool2D(MaxUnpoolND):
+    """Puts each value of (height, width, channels) where `pool` found its maximum."""
+
     _rank = 2
 
 
 class MaxUnpool3D(MaxUnpoolND):
+    """Puts each value of (depth, height, width, channels) where `pool` found its maximum."""
+
     _rank = 3
 
 
 class AvgUnpool1D(_AvgUnpool):
+    """Copies each value of (length, channels) over its window."""
+
     _rank = 1
 
 
 class AvgUnpool2D(_AvgUnpool):
+    """Copies each value of (height, width, channels) over its window."""
+
     _rank = 2
 
 
 class AvgUnpool3D(_AvgUnpool):
+    """Copies each value of (depth, height, width, channels) over its window."""
+
     _rank = 3

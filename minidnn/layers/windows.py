@@ -54,3 +54,8 @@ class Windowed(Spatial):
             f"{self._label}: on input {shape}, the window of kernel_size {self.kernel_size}, "
             f"stride {self.stride}, padding {self.padding} and dilation {self.dilation}"
         )
+
+
+def slidings(layer: Windowed, shape: Shape) -> list[Sliding]:
+    """How the layer's window moves along each axis of an input of this shape."""
+    return layer._slidings(shape)

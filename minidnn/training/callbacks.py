@@ -27,13 +27,17 @@ class Callback:
     def on_train_begin(self, logs: Logs) -> None:
         """`logs` has the names that epochs will log, each with NaN."""
 
-    def on_epoch_begin(self, epoch: int, logs: Logs) -> None: ...
+    def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
+        """Before an epoch's first step. `logs` is empty."""
 
-    def on_batch_end(self, batch: int, logs: Logs) -> None: ...
+    def on_batch_end(self, batch: int, logs: Logs) -> None:
+        """After each step, with the epoch's means so far."""
 
-    def on_epoch_end(self, epoch: int, logs: Logs) -> None: ...
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        """After an epoch and its validation, with their logs."""
 
-    def on_train_end(self, logs: Logs) -> None: ...
+    def on_train_end(self, logs: Logs) -> None:
+        """When `fit` is about to return, with the last epoch's logs."""
 
 
 class _Monitor(Callback):
@@ -61,7 +65,10 @@ class _Monitor(Callback):
 
 
 class EarlyStopping(_Monitor):
-    """Stops after `patience` epochs in a row without improvement."""
+    """Stops once `monitor` has not improved by `min_delta` for `patience` epochs in a row.
+
+    With `restore_best_weights`, `fit` ends with the weights of the best epoch.
+    """
 
     def __init__(
         self,

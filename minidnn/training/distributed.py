@@ -13,7 +13,7 @@ import numpy as np
 
 from minidnn.backends import threads
 from minidnn.buffers import Array
-from minidnn.compiler.layout import MOMENTS
+from minidnn.compiler.layout import OPTIMIZER_ARENAS
 from minidnn.errors import ArgumentError, DataError, DivergenceError, MinidnnError, import_extra
 from minidnn.runtime.engine import Engine
 
@@ -95,7 +95,7 @@ class Ranks(Team):
         parameters = engine.parameters
 
         def follow() -> None:
-            for name in ("weights", "statistics", *MOMENTS):
+            for name in ("weights", "statistics", *OPTIMIZER_ARENAS):
                 values = parameters.read(parameters.arenas[name])
                 self._comm.Bcast(values, root=0)
                 parameters.write(parameters.arenas[name], values)

@@ -58,7 +58,11 @@ class _BuiltInLoss:
 
 
 class SoftmaxCrossEntropy(Loss):
-    """On logits, with integer labels or rows of probabilities."""
+    """-log softmax(logits)[label], with integer labels or rows of probabilities.
+
+    `label_smoothing` spreads that share of each target over all classes. Labels equal to
+    `ignore_index` count for nothing.
+    """
 
     _targets, _function = "classes", "softmax_cross_entropy"
 
@@ -79,23 +83,25 @@ class SoftmaxCrossEntropy(Loss):
 
 
 class CrossEntropy(Loss):
-    """On probabilities, as after a Softmax layer. They are raised to at least 1e-12."""
+    """-log probabilities[label], as after a Softmax layer. They are raised to at least 1e-12."""
 
     _targets, _function = "classes", "cross_entropy"
 
 
 class SigmoidCrossEntropy(Loss):
-    """On logits, each an independent yes or no."""
+    """Cross-entropy on logits, each an independent yes or no, with targets from 0 to 1."""
 
     _targets, _function = "flags", "sigmoid_cross_entropy"
 
 
 class MSE(Loss):
+    """The mean of (output - target)^2."""
+
     _function = "mse"
 
 
 class MAE(Loss):
-    """Errors within `epsilon` count as zero, and larger ones in full."""
+    """The mean of |output - target|. Errors within `epsilon` count as zero, and others in full."""
 
     _function = "mae"
 

@@ -18,10 +18,7 @@ Limit = float | None
 
 
 class Optimizer(arguments.Configured):
-    """`clip_norm` bounds the norm of all gradients together, and `clip_value` each element.
-
-    `lr` is a number or a function of the step, and may be assigned at any time.
-    """
+    """Settings for the Update op. `lr` may be assigned at any time."""
 
     def __init__(self, lr: Rate, weight_decay: float, clip_norm: Limit, clip_value: Limit) -> None:
         if isinstance(lr, type):
@@ -55,6 +52,13 @@ class Optimizer(arguments.Configured):
 
 
 class SGD(Optimizer):
+    """Gradient descent: v = momentum * v + g, then w -= lr * v.
+
+    With `nesterov`, the step is g + momentum * v. `weight_decay` * w is added to g. `lr` is a
+    number, a schedule or a function of the step. `clip_norm` bounds the norm of all gradients
+    together, and `clip_value` each element.
+    """
+
     def __init__(
         self,
         lr: Rate = 1e-3,
@@ -76,6 +80,13 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
+    """w -= lr * m / (sqrt(v) + eps), with m and v the running means of g and g^2.
+
+    `betas` are their decays, and both are corrected for starting at zero. `weight_decay` * w is
+    added to g. `lr` is a number, a schedule or a function of the step. `clip_norm` bounds the norm
+    of all gradients together, and `clip_value` each element.
+    """
+
     _name: ClassVar[str] = "adam"
 
     def __init__(
@@ -103,7 +114,11 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam with weight decay applied to the weights rather than the gradient."""
+    """Adam with decay apart from the gradient: w -= lr * weight_decay * w at each step.
+
+    `lr` is a number, a schedule or a function of the step. `clip_norm` bounds the norm of all
+    gradients together, and `clip_value` each element.
+    """
 
     _name = "adamw"
 
@@ -121,6 +136,12 @@ class AdamW(Adam):
 
 
 class Adamax(Adam):
+    """Adam that divides by a decaying maximum of |g|, in place of the root mean square.
+
+    `lr` is a number, a schedule or a function of the step. `clip_norm` bounds the norm of all
+    gradients together, and `clip_value` each element.
+    """
+
     _name = "adamax"
 
     def __init__(
@@ -137,6 +158,13 @@ class Adamax(Adam):
 
 
 class Adagrad(Optimizer):
+    """w -= lr * g / (sqrt(the sum of all g^2 so far) + eps).
+
+    The rate is divided by 1 + step * lr_decay. `weight_decay` * w is added to g. `lr` is a number,
+    a schedule or a function of the step. `clip_norm` bounds the norm of all gradients together, and
+    `clip_value` each element.
+    """
+
     def __init__(
         self,
         lr: Rate = 1e-2,
@@ -159,6 +187,13 @@ class Adagrad(Optimizer):
 
 
 class RMSprop(Optimizer):
+    """w -= lr * g / (sqrt(v) + eps), where v = alpha * v + (1 - alpha) * g^2.
+
+    `momentum` acts on that quotient. `weight_decay` * w is added to g. `lr` is a number, a schedule
+    or a function of the step. `clip_norm` bounds the norm of all gradients together, and
+    `clip_value` each element.
+    """
+
     def __init__(
         self,
         lr: Rate = 1e-2,

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import minidnn as nn
-from minidnn.compiler.layout import MOMENTS
+from minidnn.compiler.layout import OPTIMIZER_ARENAS
 
 CLASSES = 3
 
@@ -53,7 +53,9 @@ def state(net):
     parameters = net._engine.parameters
     return {
         "weights": [array.tobytes() for array in net.get_weights()],
-        "moments": [parameters.read(parameters.arenas[name]).tobytes() for name in MOMENTS],
+        "moments": [
+            parameters.read(parameters.arenas[name]).tobytes() for name in OPTIMIZER_ARENAS
+        ],
         "cursor": copy.deepcopy(net._engine.cursor),
         "class_names": net.class_names,
     }

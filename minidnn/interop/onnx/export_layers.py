@@ -15,6 +15,7 @@ from minidnn.graph.layer import Layer
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer, exports, integers
 from minidnn.ir.tables import Sliding
+from minidnn.layers.windows import slidings
 
 # Layer: the operator, and its attributes.
 ONE_OPERATOR: dict[str, tuple[str, dict[str, float]]] = {
@@ -124,7 +125,7 @@ def _conv(writer: Writer, layer: layers.Conv2D, x: Value) -> Value:
     kernel, *bias = layer.get_weights()
     if layer.connection_table is not None:
         kernel = kernel * layer.connection_table
-    attributes = window_attributes(layer._slidings(x.shape))
+    attributes = window_attributes(slidings(layer, x.shape))
     weights = _conv_weights(writer, kernel, bias)
     return writer.map("Conv", writer.channels_first(x), *weights, group=layer.groups, **attributes)
 
@@ -132,7 +133,7 @@ def _conv(writer: Writer, layer: layers.Conv2D, x: Value) -> Value:
 @exports("ConvTranspose")
 def _conv_transpose(writer: Writer, layer: layers.ConvTranspose2D, x: Value) -> Value:
     kernel, *bias = layer.get_weights()
-    axes = layer._slidings(x.shape)
+    axes = slidings(layer, x.shape)
     unreached = [
         (axis.before + axis.length + axis.after - axis.extent) % axis.stride for axis in axes
     ]

@@ -19,7 +19,7 @@ from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.export_layers import window_attributes, zero_padded
 from minidnn.interop.onnx.writer import Value, Writer, exports, integers
 from minidnn.ir.tables import Axis, Connections, Sliding
-from minidnn.layers.windows import Windowed
+from minidnn.layers.windows import Windowed, slidings
 
 # LpPool sums plain powers, which above this leave float32's range on ordinary inputs.
 LARGEST_PLAIN_P = 4
@@ -119,7 +119,7 @@ def _operator_attributes(layer: Layer, shape: Shape) -> dict[str, Any] | None:
     if not isinstance(layer, Windowed):
         regular = [axis for axis in map(_as_sliding, _tables(layer, shape).axes) if axis]
         return window_attributes(regular) if len(regular) == len(shape) - 1 else None
-    axes = layer._slidings(shape)
+    axes = slidings(layer, shape)
     if any(max(axis.before, axis.after) >= axis.kernel for axis in axes):
         return None
     # Before opset 22, ONNX's ceil mode keeps a last window that starts in the padding.

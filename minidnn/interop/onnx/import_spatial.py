@@ -16,6 +16,7 @@ from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.flows import Flow, UnsupportedError, merged, taken, zero_padded
 from minidnn.interop.onnx.nodes import Argmax, Node, Operand, imports
 from minidnn.ir.tables import Sliding
+from minidnn.layers.windows import slidings
 
 
 def _ranked(kind: str, rank: int, *args: Any, **kwargs: Any) -> Layer:
@@ -235,7 +236,7 @@ def unpooled(x: Flow, indices: Argmax, shape: Shape) -> Flow:
     pool: Any = indices.pooled.layer
     source, order = indices.pooled.inputs[0].shape, orders.first(x.rank)
     # Where windows choose the same cell, ONNX keeps one value and our layer adds them.
-    if any(axis.extent > axis.stride for axis in pool._slidings(source)):
+    if any(axis.extent > axis.stride for axis in slidings(pool, source)):
         raise UnsupportedError("unpooling of windows that overlap")
     if orders.permuted(source, order) != shape:
         raise UnsupportedError("unpooling to a size other than the pool's input")

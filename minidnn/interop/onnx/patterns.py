@@ -12,6 +12,7 @@ from minidnn.interop.onnx.import_elementwise import affine, is_close
 from minidnn.interop.onnx.import_spatial import dense, pooled
 from minidnn.interop.onnx.matching import ANY, Match, Pattern, Rule
 from minidnn.interop.onnx.nodes import Node
+from minidnn.layers.windows import slidings
 
 
 def _activation(*kinds: type[Layer]) -> Rule:
@@ -70,7 +71,7 @@ def _lp_pool(node: Node, match: Match) -> Flow | None:
     y = pooled(pool, node.flow(3), "LPPool", p=p, signed=True)
     layer: Any = y.tensor.layer
     # PyTorch rescales a window that ceil mode cuts short, and our layer does not.
-    axes = layer._slidings(y.tensor.inputs[0].shape)
+    axes = slidings(layer, y.tensor.inputs[0].shape)
     is_whole = all((at.outputs - 1) * at.stride + at.extent <= at.length for at in axes)
     return y if is_whole else None
 
