@@ -90,7 +90,7 @@ class Spread(Spatial):
 
 class _AvgUnpool(Spread):
     def __init__(self, kernel_size: Size, stride: Size | None = None, **options: Option) -> None:
-        """`stride` defaults to `kernel_size`. Nothing is divided, and overlapping windows add up."""
+        """`stride` defaults to `kernel_size`. Nothing is divided, and overlaps add up."""
         super().__init__(**options)
         self.kernel_size = self._sizes("kernel_size", kernel_size)
         self.stride = self.kernel_size if stride is None else self._sizes("stride", stride)
