@@ -25,7 +25,11 @@ _CHUNK_BYTES = 1 << 23
 
 
 def pack(value: Any) -> list[bytes | memoryview]:
-    """The parts of the file that holds `value`, for `atomic_write`."""
+    """The parts of the file that holds `value`. Store them with `atomic_write(path, *parts)`.
+
+    A value is None, a boolean, a number, text, bytes or an array of real numbers, or a list, tuple
+    or dict of values, with text or integers as keys. Anything else raises `ModelFileError`.
+    """
     structure, arrays = values.encode(value)
     length = HEADER.size + len(structure) + sum(map(len, arrays)) + CHECKSUM_BYTES
     _check_limit(length)
@@ -34,7 +38,11 @@ def pack(value: Any) -> list[bytes | memoryview]:
 
 
 def read(path: files.Path) -> Any:
-    """The stored value. Its arrays are read-only views of one copy of the file."""
+    """The value that `pack` stored in the file at `path`. No code in the file is ever run.
+
+    Its arrays are read-only views of one copy of the file. A file that is missing, damaged, past a
+    limit or of a newer format raises `ModelFileError`.
+    """
     with files.reading(path) as file:
         try:
             return values.decode(*_verified_parts(file))

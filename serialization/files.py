@@ -19,19 +19,19 @@ class FileAccessError(ModelFileError, OSError):
 
 
 class MissingFileError(FileAccessError, FileNotFoundError):
-    pass
+    """The file, or the folder for it, does not exist."""
 
 
 class FolderError(FileAccessError, IsADirectoryError):
-    pass
+    """The path names a folder."""
 
 
 class NotAFolderError(FileAccessError, NotADirectoryError):
-    pass
+    """The path leads through something that is no folder."""
 
 
 class DeniedError(FileAccessError, PermissionError):
-    pass
+    """This user may not read or write the file."""
 
 
 _ERRORS: dict[type, type[FileAccessError]] = {
@@ -79,7 +79,10 @@ def atomic_write(path: Path, *parts: bytes | memoryview) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Raise now what `atomic_write` would raise later, as far as that can be known."""
+    """Raise now the `ModelFileError` that `atomic_write(path)` would, as far as that can be known.
+
+    Call it before long work whose result goes to `path`. A file that is there stays as it is.
+    """
     name = file_name(path)
     with _reported("write", name), _temporary(*_target(name)) as temporary:
         temporary.write(b"\0")  # A full disk may still have room for an empty file.

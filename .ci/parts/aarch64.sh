@@ -20,7 +20,7 @@ done
 version=$(readlink "$root/usr/bin/python3")
 "$tools/pip" install --target "$root/packages" --only-binary=:all: --no-compile \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    --python-version "${version#python}" numpy cffi msgpack tqdm pytest hypothesis
+    --python-version "${version#python}" numpy cffi chardet msgpack tqdm pytest hypothesis
 
 enter_copy
 CC=aarch64-linux-gnu-gcc LDSHARED="aarch64-linux-gnu-gcc -shared" \

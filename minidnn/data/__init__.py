@@ -1,4 +1,4 @@
-"""Reading data sets and images."""
+"""Reading data: `load` gives a `Dataset`, and `read_image` the pixels of one file."""
 
 from minidnn.data.dataset import Dataset
 from minidnn.data.images import read_image

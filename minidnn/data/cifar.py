@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 RECORD_BYTES = 1 + 3 * 32 * 32
 CLASSES = 10
-_BYTE = np.dtype(np.uint8)
 
 
 def could_begin(head: bytes) -> bool:
@@ -49,13 +48,7 @@ def _batch_order(path: Path) -> tuple[list[int], str]:
 
 def _records(path: Path) -> NDArray[np.uint8]:
     with storage.open_stream(path) as stream:
-        if storage.is_packed(stream):
-            with storage.Spool() as spool:
-                while data := stream.read(storage.CHUNK_BYTES):
-                    spool.write(data)
-                flat = spool.array(_BYTE)
-        else:
-            flat = storage.map_or_read(path, 0, _BYTE, path.stat().st_size)
+        flat = storage.read_rest(stream, path)
     if not flat.size or flat.size % RECORD_BYTES:
         raise DataError(
             f"{path}: {flat.size:,} bytes are no whole number of CIFAR-10 records of "

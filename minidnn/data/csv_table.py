@@ -50,15 +50,19 @@ def read(files: list[Path], options: Options) -> Part:
 
 def _bytes_if_possible(blocks: Iterator[NDArray[np.float32]], width: int) -> NDArray[Any]:
     """Join blocks as uint8, or as float32 from the first value that is not a byte."""
-    with storage.Spool() as spool:
+    unfit: list[NDArray[np.float32]] = []
+
+    def narrowed() -> Iterator[bytes]:
         for block in blocks:
             as_bytes = block.clip(0, 255).astype(np.uint8)
             if not np.array_equal(as_bytes, block):
-                earlier = storage.chunks(spool.array(as_bytes.dtype).reshape(-1, width))
-                widened = (chunk.astype(np.float32) for chunk in earlier)
-                return storage.concatenate(chain(widened, [block], blocks))
-            spool.write(as_bytes.tobytes())
-        return spool.array(np.dtype(np.uint8)).reshape(-1, width)
+                unfit.append(block)
+                return
+            yield as_bytes.tobytes()
+
+    x = storage.spool(narrowed()).reshape(-1, width)
+    widened = (chunk.astype(np.float32) for chunk in storage.chunks(x))
+    return storage.concatenate(chain(widened, unfit, blocks)) if unfit else x
 
 
 def _parse_pixels(layout: Layout, rows: list[Row], marks: _DecimalMarks) -> NDArray[np.float32]:

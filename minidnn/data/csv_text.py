@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import re
@@ -20,13 +19,8 @@ _DELIMITERS = ",;\t| "
 _MIN_HEAD_LINES, _MAX_HEAD_LINES, _HEAD_CHARACTERS = 4, 100, 1 << 17
 _NUMBER = re.compile(r"\s*[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?\s*")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_SAMPLE_BYTES = 1 << 16
 
 
 class Row(NamedTuple):
@@ -41,8 +35,8 @@ def is_number(cell: str) -> bool:
 
 def is_text(head: bytes) -> bool:
     """Whether a file's first bytes read as text."""
-    text = head.decode(_declared_encoding(head) or "latin-1", errors="ignore")
-    return bool(text) and not _CONTROL.search(text)
+    encoding = _encoding(head) if head else None
+    return encoding is not None and not _CONTROL.search(head.decode(encoding, errors="ignore"))
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,10 @@ class TextTable:
 
 
 def open_table(path: Path) -> TextTable:
-    encoding = _encoding(path)
+    """`csv.Sniffer` is misled by titles and decimal commas; what parts the most numbers is not."""
+    encoding = _encoding(_sample(path))
+    if encoding is None:
+        raise DataError(f"{path}: is not text: save the file as CSV, in UTF-8")
     head: list[str] = []
     with closing(_lines(path, encoding)) as lines:
         for line in filter(str.strip, lines):
@@ -88,36 +85,21 @@ def open_table(path: Path) -> TextTable:
     return TextTable(path, encoding, max(_DELIMITERS, key=numbers_found), len(head))
 
 
-def _declared_encoding(head: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero that is half of every digit.
-    half = len(head) // 4
-    if half and head[1::2].count(0) > half and head[::2].count(0) < half // 8 + 1:
-        return "utf-16-le"
-    if half and head[::2].count(0) > half and head[1::2].count(0) < half // 8 + 1:
-        return "utf-16-be"
-    return None
+def _encoding(data: bytes) -> str | None:
+    """The encoding of the text that begins with `data`, or None if it is no text."""
+    import chardet
+
+    data = data.replace(b"\x1a", b" ")  # An old file's last byte, Ctrl-Z, is no sign of binary.
+    return chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
 
 
-def _encoding(path: Path) -> str:
-    """The declared encoding, else UTF-8 if all of the file is, else that of Excel's plain CSV."""
+def _sample(path: Path) -> bytes:
+    """The file's start, and the part with its first accent, which may lie any distance in."""
     with storage.open_stream(path) as stream:
-        data = stream.read(storage.CHUNK_BYTES)
-        if declared := _declared_encoding(data[:4096]):
-            return declared
-        decoder, has_accents = codecs.getincrementaldecoder("utf-8")(), False
-        try:
-            while data:
-                has_accents |= not decoder.decode(data).isascii()
-                data = stream.read(storage.CHUNK_BYTES)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError as error:
-            # A file that is partly UTF-8 is damaged or mixed: its row is reported when it is read.
-            has_accents |= not error.object.decode(errors="ignore").isascii()
-            return "utf-8" if has_accents else "cp1252"
-    return "utf-8"
+        sample = head = stream.read(_SAMPLE_BYTES)
+        while sample.isascii() and (piece := stream.read(_SAMPLE_BYTES)):
+            sample = head + piece
+        return sample + stream.read(storage.CHUNK_BYTES)
 
 
 def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
@@ -128,9 +110,14 @@ def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
             if len(line) == MAX_LINE_CHARACTERS:
                 raise DataError(f"{path}, row {number}: is longer than {len(line):,} characters")
-            if "\ufffd" in line or "\0" in line:
+            if "\ufffd" in line or "\0" in line or (encoding == "cp1252" and _holds_utf8(line)):
                 raise DataError(
                     f"{path}, row {number}: is not {encoding} text: save the file as UTF-8"
                 )
             # Joined files have byte-order marks inside, and old ones end with Ctrl-Z.
             yield line.lstrip("\ufeff").rstrip("\x1a")
+
+
+def _holds_utf8(line: str) -> bool:
+    """In a file joined from two encodings, "café" would silently become a class "cafÃ©"."""
+    return not line.encode("cp1252").decode(errors="ignore").isascii()

@@ -14,11 +14,15 @@ if TYPE_CHECKING:
 
 
 class Dataset:
-    """Images with their classes.
+    """Images with their classes, as `load` returns them. `fit` and `evaluate` take one whole.
 
-    `x` is indexed like an array of shape (samples, height, width, channels) and may lie on disk.
-    `y[i]` is the position of sample i's class in `class_names`. `test` is the source's own test
-    part, if it has one. `paths` names each sample's file, relative to the folder that was loaded.
+    x: indexed like an array of shape (samples, height, width, channels); it may lie on disk.
+    y: for each sample, the position of its class in `class_names`.
+    class_names: the name of each class.
+    test: the source's own test part, if it has one.
+    paths: each sample's file, relative to the folder that was loaded.
+
+    Each is kept as an attribute of the same name, and `len` counts the samples.
     """
 
     def __init__(

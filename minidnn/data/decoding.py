@@ -12,18 +12,21 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, cast
+from types import ModuleType
+from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
-from minidnn.data import storage
-from minidnn.data.images import MAX_PIXELS, ImageSource, over_white, pillow
-from minidnn.errors import ArgumentError, DataError, MinidnnError
+from minidnn.errors import ArgumentError, DataError, MinidnnError, import_extra
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
 
+ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
+
+MAX_PIXELS = 120_000_000
+_STRIP_ROWS = 128  # bounds the temporary arrays for a large photo
 # Only these reach Pillow, some of whose other readers start programs or accept almost anything.
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -52,6 +55,10 @@ _DRAFT_MARGIN = 4  # a JPEG is decoded at a reduced scale only down to this many
 _JPEG_PIXELS_PER_BYTE = 512  # every 8×8 block takes at least one bit
 _PNG_SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 _warning_filter_lock = threading.Lock()
+
+
+def pillow() -> ModuleType:
+    return import_extra("PIL.Image", "images", "reading or resizing images")
 
 
 def image_format(head: bytes) -> str | None:
@@ -159,22 +166,23 @@ def _check_claims(image: Image, file: IO[bytes]) -> None:
 
 
 def _check_png(file: IO[bytes]) -> None:
-    """Pillow skips the checksums of a PNG's pixels, and leaves missing rows black."""
+    """In decoding, Pillow skips the checksums; even `verify` leaves missing rows to turn black."""
+    from PIL.PngImagePlugin import ChunkStream
+
     end = file.seek(0, os.SEEK_END)
     file.seek(8)
-    inflater, missing, kind = zlib.decompressobj(), 0, b""
+    chunks, inflater, missing, kind = ChunkStream(file), zlib.decompressobj(), 0, b""
     while kind != b"IEND" and end - file.tell() >= 12:
-        length, kind = struct.unpack(">I4s", file.read(8))
-        if length + 4 > end - file.tell():
+        kind, start, length = chunks.read()
+        if start + length + 4 > end:
             raise ValueError("it is truncated")
         data = file.read(length)
-        if zlib.crc32(data, zlib.crc32(kind)).to_bytes(4, "big") != file.read(4):
-            raise ValueError("it is damaged: a checksum is wrong")
+        chunks.crc(kind, data)
         if kind == b"IHDR":
             width, height, bits, colour = struct.unpack_from(">IIBB", data)
             missing = height * (1 + (width * bits * _PNG_SAMPLES[colour] + 7) // 8)
         while kind == b"IDAT" and missing > 0:
-            rows = inflater.decompress(data, storage.CHUNK_BYTES)
+            rows = inflater.decompress(data, 1 << 22)
             if not rows:
                 break
             missing, data = missing - len(rows), inflater.unconsumed_tail
@@ -225,6 +233,16 @@ def _is_grey(image: Image) -> bool:
 
 def _is_16_bit(image: Image) -> bool:
     return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+
+
+def over_white(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Lay 8-bit pixels whose last channel is alpha over a white ground."""
+    flat = np.empty_like(pixels[..., :-1])
+    for top in range(0, len(pixels), _STRIP_ROWS):
+        strip = pixels[top : top + _STRIP_ROWS].astype(np.uint16)
+        ink = (255 - strip[..., :-1]) * strip[..., -1:]
+        flat[top : top + _STRIP_ROWS] = 255 - (ink + 127) // 255
+    return flat
 
 
 def _eight_bit(image: Image, is_grey: bool) -> NDArray[np.uint8]:

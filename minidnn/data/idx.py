@@ -75,15 +75,12 @@ def _header(head: bytes, origin: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
 
 
 def _read_array(path: Path) -> NDArray[Any]:
-    origin = str(path)
     with storage.open_stream(path) as stream:
-        dtype, shape = _header(stream.read(20), origin)
-        count, offset = math.prod(shape), 4 + 4 * len(shape)
-        if not count:
-            raise DataError(f"{origin}: holds no samples (its shape is {shape})")
-        if storage.is_packed(stream):
-            storage.check_packed_claim(count * dtype.itemsize, path.stat().st_size, origin)
-            stream.seek(offset)
-            return storage.read_rest(stream, dtype, count, origin).reshape(shape)
-        storage.check_claim(count * dtype.itemsize, path.stat().st_size - offset, origin)
-    return storage.map_or_read(path, offset, dtype, count).reshape(shape)
+        dtype, shape = _header(stream.read(20), str(path))
+        claimed = math.prod(shape) * dtype.itemsize
+        if not claimed:
+            raise DataError(f"{path}: holds no samples (its shape is {shape})")
+        stream.seek(4 + 4 * len(shape))
+        data = storage.read_rest(stream, path, claimed)
+    storage.check_claim(claimed, data.size, str(path))
+    return data.view(dtype).reshape(shape)

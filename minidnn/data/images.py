@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from types import ModuleType
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from minidnn.errors import ArgumentError, ShapeError, import_extra
+from minidnn import arguments
+from minidnn.data import decoding
+from minidnn.data.decoding import MAX_PIXELS, ImageSource, over_white, pillow
+from minidnn.errors import ArgumentError, ShapeError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
 Size: TypeAlias = int | Sequence[int]
-ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
 
-MAX_PIXELS = 120_000_000
-_STRIP_ROWS = 128  # bounds the temporary arrays for a large photo
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
 
 
@@ -29,16 +27,18 @@ def read_image(
     channels: int | None = None,
     raw: bool = False,
 ) -> NDArray[Any]:
-    """Decode a path, bytes or a binary file to upright uint8 (height, width, channels).
+    """Decode one image to an upright uint8 array of shape (height, width, channels).
 
-    `size` is an int or (height, width); `channels` is 1 for grey or 3 for colour. Transparent
-    pixels are laid over white. `raw=True`, for masks, keeps palette indices, alpha and bit depth,
-    and resizes by picking the nearest pixel.
+    source: a path, bytes or a binary file, in JPEG, PNG, BMP, GIF, TIFF, WebP, PPM or AVIF.
+    size: an int or (height, width) to resize to, antialiased and uncropped.
+    channels: 1 for grey or 3 for colour; by default, what the file holds.
+    raw: for masks. Keeps palette indices, alpha and bit depth, and resizes by the nearest pixel.
+
+    Transparent pixels are laid over white. The result equals what `load` gives for the same file.
+    A damaged file raises `DataError`. Needs the `images` extra.
     """
-    from minidnn.data import decoding
-
-    size, channels = check_size(size), check_channels(channels)
-    if check_flag(raw, "raw"):
+    size, channels = check_shape("read_image", size, channels)
+    if arguments.flag("read_image", "raw", raw):
         pixels = decoding.decode_raw(source)
         if channels not in (None, pixels.shape[2]):
             raise ArgumentError(
@@ -60,8 +60,9 @@ def conform(array: ArrayLike, size: Size | None, channels: int | None) -> NDArra
             f"found {pixels.dtype} of shape {pixels.shape}"
         )
     pixels = np.atleast_3d(pixels)
-    height, width = check_size(size) or pixels.shape[:2]
-    channels = check_channels(channels) or pixels.shape[2]
+    size, channels = check_shape("image", size, channels)
+    height, width = size or pixels.shape[:2]
+    channels = channels or pixels.shape[2]
     if pixels.shape == (height, width, channels):
         return pixels
 
@@ -77,16 +78,6 @@ def conform(array: ArrayLike, size: Size | None, channels: int | None) -> NDArra
     if dtype.kind != "f" and pixels.dtype.kind == "f":
         pixels = np.rint(pixels)
     return pixels.astype(dtype, copy=False)
-
-
-def over_white(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Lay 8-bit pixels whose last channel is alpha over a white ground."""
-    flat = np.empty_like(pixels[..., :-1])
-    for top in range(0, len(pixels), _STRIP_ROWS):
-        strip = pixels[top : top + _STRIP_ROWS].astype(np.uint16)
-        ink = (255 - strip[..., :-1]) * strip[..., -1:]
-        flat[top : top + _STRIP_ROWS] = 255 - (ink + 127) // 255
-    return flat
 
 
 def _drop_channels(pixels: NDArray[Any], channels: int) -> NDArray[Any]:
@@ -127,33 +118,15 @@ def _pick_nearest(pixels: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
     return np.asarray(pixels[np.ix_(rows, columns)])
 
 
-def pillow() -> ModuleType:
-    return import_extra("PIL.Image", "images", "reading or resizing images")
-
-
-def check_size(size: object) -> tuple[int, int] | None:
+def check_shape(
+    owner: str, size: Size | None, channels: int | None
+) -> tuple[tuple[int, int] | None, int | None]:
+    """The arguments `size` and `channels`, checked."""
+    if channels is not None:
+        channels = arguments.integer(owner, "channels", channels)
     if size is None:
-        return None
-    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(map(_is_count, sides)):
-        raise ArgumentError(f"size must be a positive int or (height, width), found {size!r}")
-    height, width = map(int, sides)
+        return None, channels
+    height, width = arguments.sizes(owner, "size", size, 2)
     if height * width > MAX_PIXELS:
         raise ArgumentError(f"size must come to at most {MAX_PIXELS:,} pixels, found {size!r}")
-    return height, width
-
-
-def check_channels(channels: int | None) -> int | None:
-    if channels is not None and not _is_count(channels):
-        raise ArgumentError(f"channels must be a positive int, found {channels!r}")
-    return channels
-
-
-def check_flag(flag: object, name: str) -> bool:
-    if not isinstance(flag, bool | np.bool_):
-        raise ArgumentError(f"{name} must be True or False, found {flag!r}")
-    return bool(flag)
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
+    return (height, width), channels

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
+from minidnn import arguments
 from minidnn.data.dataset import Dataset
-from minidnn.data.images import Size, check_channels, check_flag, check_size
+from minidnn.data.images import Size, check_shape
 from minidnn.errors import ArgumentError
 
 
@@ -18,18 +20,20 @@ def load(
 ) -> Dataset:
     """Read a data set, given its name, its folder or its file.
 
-    The names are "fashion-mnist-sample" and "fashion-mnist". The formats, recognised by content,
-    are a folder of images for each class, IDX, CIFAR-10 binary, .npz and CSV. Images are resized
-    to `size`, an int or (height, width), and converted to `channels`: 1 for grey, 3 for colour.
-    With `verbose`, slow steps show a progress bar on standard error.
-    """
-    from pathlib import Path
+    source: "fashion-mnist-sample", "fashion-mnist" or a path. The formats, recognised by content,
+        are a folder of images for each class, IDX, CIFAR-10 binary, .npz and CSV.
+    size: an int or (height, width) to resize the images to. By default arrays keep their size;
+        so do image files of one size up to 64×64, and all others become 64×64.
+    channels: 1 for grey or 3 for colour; by default, what the source holds.
+    verbose: whether slow steps show a progress bar on standard error.
 
+    Returns a `Dataset` in the source's order, whose pixels stay on disk beyond 64 MiB. What is
+    broken or ambiguous raises `DataError`, which names the file and the cause.
+    """
     from minidnn.data import assembly, named, parts, sources
 
-    options = parts.Options(
-        check_size(size), check_channels(channels), check_flag(verbose, "verbose")
-    )
+    size, channels = check_shape("load", size, channels)
+    options = parts.Options(size, channels, arguments.flag("load", "verbose", verbose))
     if not isinstance(source, str | os.PathLike) or source == "":
         found = repr(source) if isinstance(source, str) else type(source).__name__
         raise ArgumentError(f"expected a data set's name, a folder or a file, found {found}")

@@ -1,10 +1,13 @@
-"""NumPy's .npz archives. `numpy.load` is not used: it trusts headers and reads members whole."""
+"""NumPy's .npz archives.
+
+zipfile and NumPy parse them. `numpy.load` itself is not used, as it allocates whatever a header
+claims, and cannot leave an array on disk.
+"""
 
 from __future__ import annotations
 
 import io
 import math
-import struct
 import tokenize
 import zipfile
 from pathlib import Path
@@ -23,14 +26,13 @@ if TYPE_CHECKING:
 _IMAGE_WORDS = {"x", "image", "images", "imgs", "data", "inputs", "features", "pixels"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 _CLASS_NAME_KEYS = {"class_names", "classes", "label_names", "target_names"}
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a name and of an extra field
 
 
 def read(files: list[Path], options: Options) -> Part:
     (path,) = files
     try:
-        with storage.reading(path), zipfile.ZipFile(path) as archive:
-            return _read_archive(_Archive(path, archive))
+        with storage.reading(path), path.open("rb") as file:
+            return _read_archive(_Archive(path, file))
     except (zipfile.BadZipFile, RuntimeError, UnicodeError, OverflowError) as error:
         raise DataError(f"{path}: the archive is damaged or cut short ({error})") from error
 
@@ -38,7 +40,9 @@ def read(files: list[Path], options: Options) -> Part:
 def _read_archive(archive: _Archive) -> Part:
     keys = list(archive.members)
     if keys in (["arr_0", "arr_1"], ["arr_0", "arr_1", "arr_2", "arr_3"]):
-        return _read_unnamed(archive, keys)
+        train = archive.part(*keys[:2])  # what savez(path, x, y, x_test, y_test) wrote
+        train.test = archive.part(*keys[2:]) if keys[2:] else None
+        return train
     name_keys = [key for key in keys if key.lower() in _CLASS_NAME_KEYS]
     sample_keys = {
         key: key
@@ -57,14 +61,6 @@ def _read_archive(archive: _Archive) -> Part:
             raise DataError(f"{archive.path}: expected a list of class names, found {names.shape}")
         if names.dtype.kind == "U":
             train.class_names = names.tolist()
-    return train
-
-
-def _read_unnamed(archive: _Archive, keys: list[str]) -> Part:
-    """What `savez(path, x, y)` or `savez(path, x, y, x_test, y_test)` wrote."""
-    train = archive.part(*keys[:2])
-    if keys[2:]:
-        train.test = archive.part(*keys[2:])
     return train
 
 
@@ -90,9 +86,9 @@ def _unknown_keys(path: Path, keys: list[str]) -> DataError:
 
 
 class _Archive:
-    def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
-        self.path = path
-        self._zip = archive
+    def __init__(self, path: Path, file: IO[bytes]) -> None:
+        self.path, self._file = path, file
+        self._zip = archive = zipfile.ZipFile(file)
         arrays = [info for info in archive.infolist() if info.filename.endswith(".npy")]
         self.members = {info.filename.removesuffix(".npy"): info for info in arrays}
         if not arrays:
@@ -117,27 +113,19 @@ class _Archive:
             raise DataError(f"{origin}: compressed by a method that NumPy does not use")
         with self._zip.open(info) as stream:
             shape, fortran_order, dtype = _header(stream, origin)
-            count, header_bytes = math.prod(shape), stream.tell()
-            claimed = count * dtype.itemsize
-            storage.check_claim(claimed, info.file_size - header_bytes, origin)
-            storage.check_packed_claim(claimed, self.path.stat().st_size, origin)
+            claimed = math.prod(shape) * dtype.itemsize
+            storage.check_claim(claimed, info.file_size - stream.tell(), origin)
+            pieces = storage.pieces(stream, self.path)
             if info.compress_type == zipfile.ZIP_STORED and claimed > storage.MEMORY_LIMIT:
-                # Reading to the end verifies the checksum.
-                found = sum(map(len, iter(lambda: stream.read(storage.CHUNK_BYTES), b"")))
-                storage.check_claim(claimed, found, origin)
-                flat = storage.map_or_read(
-                    self.path, self._start(info) + header_bytes, dtype, count
+                found = sum(map(len, pieces))  # verifies the checksum, and stops at the array's end
+                data: NDArray[Any] = np.memmap(
+                    self.path, mode="r", offset=self._file.tell() - found, shape=(found,)
                 )
             else:
-                flat = storage.read_rest(stream, dtype, count, origin)
-        array = flat.reshape(shape, order="F" if fortran_order else "C")
+                data = storage.spool(pieces)
+        storage.check_claim(claimed, data.size, origin)
+        array = data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
         return _text(array, origin) if dtype.kind in "SU" else array
-
-    def _start(self, info: zipfile.ZipInfo) -> int:
-        with self.path.open("rb") as file:
-            file.seek(info.header_offset)
-            lengths: tuple[int, int] = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-        return info.header_offset + _LOCAL_HEADER.size + sum(lengths)
 
 
 def _header(stream: IO[bytes], origin: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

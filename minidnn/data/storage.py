@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import gzip
+import io
 import math
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, cast
 
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
 
 MEMORY_LIMIT = 64 << 20  # arrays of more bytes than this stay on disk
 CHUNK_BYTES = 4 << 20
-MAX_INFLATION = 1032  # deflate cannot expand its input more than this
 
 
 @contextmanager
@@ -45,52 +46,37 @@ def open_stream(path: Path) -> Iterator[IO[bytes]]:
             yield file
 
 
-def is_packed(stream: IO[bytes]) -> bool:
-    """Whether `open_stream` found the file to be gzipped."""
-    return isinstance(stream, gzip.GzipFile)
+def pieces(stream: IO[bytes], path: Path, most: float = math.inf) -> Iterator[bytes]:
+    """The rest of a stream, a few megabytes at a time, until more than `most` bytes have come."""
+    with reading(path):
+        while most >= 0 and (data := stream.read(CHUNK_BYTES)):
+            most -= len(data)
+            yield data
 
 
-class Spool:
-    """Collects an array piece by piece: in memory, then in an unnamed temporary file."""
-
-    def __init__(self) -> None:
-        self.nbytes = 0
-        self._memory = bytearray()
-        self._file: IO[bytes] | None = None
-        self._cleanup = ExitStack()
-
-    def __enter__(self) -> Spool:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with _writing():
-            self._cleanup.close()
-
-    def write(self, data: bytes) -> None:
-        self.nbytes += len(data)
-        if self.nbytes <= MEMORY_LIMIT:
-            self._memory += data
-            return
-        with _writing():
-            if self._file is None:
-                self._file = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                self._file.write(self._memory)
-                self._memory = bytearray()
-            self._file.write(data)
-
-    def array(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """All that was written, flat. The array outlives the spool."""
-        if self._file is None:
-            return np.frombuffer(self._memory, dtype)
-        with _writing():
-            self._file.flush()
-            return np.memmap(self._file, dtype, mode="r")
+def read_rest(stream: IO[bytes], path: Path, most: float = math.inf) -> NDArray[np.uint8]:
+    """The rest of a stream. A large plain file is mapped, and a small one may change afterwards."""
+    if isinstance(stream, io.BufferedReader) and path.stat().st_size - stream.tell() > MEMORY_LIMIT:
+        return np.memmap(path, mode="r", offset=stream.tell())
+    return spool(pieces(stream, path, most))
 
 
-@contextmanager
-def _writing() -> Iterator[None]:
+def spool(data: Iterator[bytes]) -> NDArray[np.uint8]:
+    """Join bytes: in memory, or past the limit in a temporary file that lasts as the array does."""
+    memory = bytearray()
+    for piece in data:
+        memory += piece
+        if len(memory) > MEMORY_LIMIT:
+            break
+    else:
+        return np.frombuffer(memory, np.uint8)
     try:
-        yield
+        with tempfile.TemporaryFile() as file:
+            file.write(memory)
+            memory.clear()
+            file.writelines(data)
+            file.flush()
+            return np.memmap(file, mode="r")
     except OSError as error:
         raise DataError(
             f"cannot keep the decoded data in a temporary file ({error.strerror or error}): "
@@ -106,45 +92,17 @@ def chunks(array: Any) -> Iterator[NDArray[Any]]:
         yield array[start : start + step]
 
 
-def concatenate(blocks: Iterable[NDArray[Any]]) -> NDArray[Any]:
+def concatenate(blocks: Iterator[NDArray[Any]]) -> NDArray[Any]:
     """Join one or more blocks of one dtype along their first axis, on disk if they are large."""
-    with Spool() as spool:
-        for block in blocks:
-            spool.write(block.tobytes())
-        return spool.array(block.dtype).reshape(-1, *block.shape[1:])
-
-
-def read_rest(stream: IO[bytes], dtype: np.dtype[Any], count: int, origin: str) -> NDArray[Any]:
-    """The rest of a stream, which must be `count` values. Only bytes that arrive are stored."""
-    claimed = count * dtype.itemsize
-    with Spool() as spool:
-        while spool.nbytes <= claimed and (data := stream.read(CHUNK_BYTES)):
-            spool.write(data)
-        if spool.nbytes > claimed:
-            raise DataError(f"{origin}: the header promises {claimed:,} bytes, but more follow")
-        check_claim(claimed, spool.nbytes, origin)
-        return spool.array(dtype)
+    first = next(blocks)
+    flat = spool(block.tobytes() for block in chain([first], blocks))
+    return flat.view(first.dtype).reshape(-1, *first.shape[1:])
 
 
 def check_claim(claimed: int, found: int, origin: str) -> None:
     if claimed != found:
+        following = "more" if found > claimed else f"{found:,}"
         raise DataError(
-            f"{origin}: the header promises {claimed:,} bytes of data, but {found:,} follow: "
+            f"{origin}: the header promises {claimed:,} bytes of data, but {following} follow: "
             "the file is cut short or damaged"
         )
-
-
-def check_packed_claim(claimed: int, packed: int, origin: str) -> None:
-    if claimed > packed * MAX_INFLATION:
-        raise DataError(
-            f"{origin}: the header promises {claimed:,} bytes of data, "
-            f"which {packed:,} compressed bytes cannot hold"
-        )
-
-
-def map_or_read(path: Path, offset: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
-    """Values stored as they are: mapped if large, else read, so that the file may then change."""
-    with reading(path):
-        if count * dtype.itemsize > MEMORY_LIMIT:
-            return np.memmap(path, dtype, mode="r", offset=offset, shape=(count,))
-        return np.fromfile(path, dtype, count, offset=offset)

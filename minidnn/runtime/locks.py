@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 import weakref
 from collections.abc import Callable
-from threading import RLock, get_ident
+from itertools import takewhile
+from threading import Lock, get_ident
 from typing import Any, TypeVar
 
 from minidnn.errors import StateError
 
 _Result = TypeVar("_Result")
-# Polling keeps a reader's path short, and a writer rarely meets one.
-POLL_SECONDS = 1e-4
+# A waiting thread is woken by the one ahead, and looks again this often in case it was not.
+RECHECK_SECONDS = 0.01
 # A step may itself be waiting for the thread that forks, so `fork` cannot wait for ever.
 FORK_PATIENCE_SECONDS = 2.0
 
@@ -21,58 +23,37 @@ _gates: set[weakref.ref[Gate]] = set()
 
 
 class Gate:
-    """A writer lets in all who came before it, so a running `fit` starves nobody.
+    """A queue of threads. Each waits for all before it, except that readers go together.
 
-    It takes functions, because Ctrl-C can skip the exit of a context manager written in Python.
+    Nobody is overtaken, so a running `fit` starves nobody. The gate takes functions, because
+    Ctrl-C can skip the exit of a context manager written in Python.
     """
 
     def __init__(self) -> None:
-        self._reset()
+        # In order of arrival: a lock that the thread holds until it leaves, and whether it writes.
+        self._queue: dict[object, tuple[Lock, bool]] = {}
+        self._fit: object = None
         _gates.add(weakref.ref(self, _gates.discard))
 
-    def _reset(self) -> None:
-        self._turnstile = RLock()
-        # Tickets, and their threads.
-        self._waiting: dict[object, int] = {}
-        self._readers: dict[object, int] = {}
-        self._writer: int | None = None
-        self._fit: object = None
-
     def read(self, look: Callable[..., _Result], *arguments: Any) -> _Result:
-        thread, ticket = get_ident(), object()
-        try:
-            # A writer announces itself and then looks for readers; a reader does the reverse.
-            self._readers[ticket] = thread
-            if self._writer is not None:
-                self._wait_for_writer(ticket, thread)
-            return look(*arguments)
-        finally:
-            self._readers.pop(ticket, None)
+        if get_ident() not in self._queue:
+            return self._take_turn(look, arguments, writes=False)
+        self._wait(get_ident(), writes=False)  # A signal handler may call from a waiting thread.
+        return look(*arguments)
 
     def write(
         self, change: Callable[..., _Result], *arguments: Any, outside_fit: str = ""
     ) -> _Result:
         """`outside_fit` names a call that is refused, on any thread, while `fit` runs."""
-        thread, ticket = get_ident(), object()
-        if self._writer == thread or (self._readers and self._is_reading(thread)):
+        if get_ident() in self._queue:
             raise StateError("a network cannot be changed from inside one of its own calls")
-        try:
-            if self._waiting:
-                self._queue(ticket, thread)
-            self._waiting[ticket] = thread
-            with self._turnstile:
-                self._waiting.pop(ticket, None)
-                if outside_fit and self._fit:
-                    raise StateError(f"{outside_fit} cannot be called while this network is in fit")
-                try:
-                    self._writer = thread
-                    while self._readers:
-                        time.sleep(POLL_SECONDS)
-                    return change(*arguments)
-                finally:
-                    self._writer = None
-        finally:
-            self._waiting.pop(ticket, None)
+
+        def checked_change() -> _Result:
+            if outside_fit and self._fit:
+                raise StateError(f"{outside_fit} cannot be called while this network is in fit")
+            return change(*arguments)
+
+        return self._take_turn(checked_change, (), writes=True)
 
     def fit(self, train: Callable[[], _Result]) -> _Result:
         """Run a whole `fit`, which takes the gate only a step at a time."""
@@ -84,60 +65,51 @@ class Gate:
             if self._fit is ticket:
                 self._fit = None
 
-    def _wait_for_writer(self, ticket: object, thread: int) -> None:
-        del self._readers[ticket]
-        if self._is_reading(thread):  # The writer is waiting for this thread.
-            self._readers[ticket] = thread
-            return
-        try:
-            self._waiting[ticket] = thread
-            with self._turnstile:
-                self._readers[ticket] = thread
-        finally:
-            self._waiting.pop(ticket, None)
+    def _take_turn(self, call: Callable[..., _Result], arguments: Any, *, writes: bool) -> _Result:
+        thread, turn = get_ident(), Lock()
+        with turn:
+            try:
+                self._queue[thread] = turn, writes
+                self._wait(thread, writes=writes)
+                return call(*arguments)
+            finally:
+                self._queue.pop(thread, None)
 
-    def _is_reading(self, thread: int) -> bool:
-        return thread in self._readers.copy().values()
+    def _wait(self, place: object, *, writes: bool, patience: float = math.inf) -> None:
+        deadline = time.monotonic() + patience
+        while (ahead := self._ahead_of(place, writes=writes)) and time.monotonic() < deadline:
+            if ahead[-1].acquire(timeout=RECHECK_SECONDS):
+                ahead[-1].release()
 
-    def _queue(self, ticket: object, thread: int) -> None:
-        earlier = [other for other, owner in self._waiting.copy().items() if owner != thread]
-        self._waiting[ticket] = thread
-        while any(other in self._waiting for other in earlier):
-            time.sleep(POLL_SECONDS)
+    def _ahead_of(self, place: object, *, writes: bool) -> list[Lock]:
+        earlier = takewhile(lambda entry: entry[0] != place, self._queue.copy().items())
+        return [turn for _, (turn, other_writes) in earlier if writes or other_writes]
 
-    def _pause_for_fork(self) -> None:
+    def before_fork(self) -> None:
         """Read across the fork, so that the child does not get half an update."""
-        thread = get_ident()
-        if self._is_reading(thread):
+        if get_ident() in self._queue:
             return
-        ticket = "fork", thread
-        try:
-            self._waiting[ticket] = thread
-            if self._turnstile.acquire(timeout=FORK_PATIENCE_SECONDS):
-                self._readers[ticket] = thread
-                self._turnstile.release()
-        finally:
-            self._waiting.pop(ticket, None)
+        place, turn = ("fork", get_ident()), Lock()
+        turn.acquire()
+        self._queue[place] = turn, False
+        self._wait(place, writes=False, patience=FORK_PATIENCE_SECONDS)
+
+    def after_fork_in_parent(self) -> None:
+        self._queue.pop(("fork", get_ident()), None)
+
+    def after_fork_in_child(self) -> None:
+        self._queue, self._fit = {}, None
 
 
-def _living_gates() -> list[Gate]:
-    return [gate for reference in _gates.copy() if (gate := reference())]
-
-
-def _before_fork() -> None:
-    for gate in _living_gates():
-        gate._pause_for_fork()
-
-
-def _in_parent() -> None:
-    for gate in _living_gates():
-        gate._readers.pop(("fork", get_ident()), None)
-
-
-def _in_child() -> None:
-    for gate in _living_gates():
-        gate._reset()
+def _on_every_gate(action: Callable[[Gate], None]) -> None:
+    for reference in _gates.copy():
+        if gate := reference():
+            action(gate)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+    os.register_at_fork(
+        before=lambda: _on_every_gate(Gate.before_fork),
+        after_in_parent=lambda: _on_every_gate(Gate.after_fork_in_parent),
+        after_in_child=lambda: _on_every_gate(Gate.after_fork_in_child),
+    )

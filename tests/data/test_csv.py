@@ -120,6 +120,24 @@ def test_text_labels(tmp_path, encoding, header, arrange):
     assert_array_equal(data.x.reshape(5, 16), X)
 
 
+@pytest.mark.parametrize("label", ["É", "€", "ÀÉÎÕÜ", "“q”", "猫", "кот", "😀", "BMW", "MZ"])
+def test_a_short_file_keeps_its_labels_in_every_encoding(tmp_path, label):
+    encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+    fits_windows = label.encode("cp1252", "ignore")
+    for encoding in encodings + (["cp1252"] if fits_windows else []):
+        for end in ("", "\r\n", "\n\x1a"):
+            content = f"{label}|0|0|0|0{end}".encode(encoding)
+            assert read(tmp_path, content).class_names == [label], (encoding, end)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("position", [5 * 2**16 - 1, 5 * 2**16])
+def test_the_first_accent_may_lie_far_in(tmp_path, encoding, position):
+    start = ("tea,1,2,3,4" + " " * 1000 + "\n") * 320
+    content = start.ljust(position) + "été,5,6,7,8\n"
+    assert read(tmp_path, content.encode(encoding)).class_names == ["tea", "été"]
+
+
 @pytest.mark.parametrize("delimiter, cell", [(";", "{}"), ("\t", "{}"), (",", '"{}"')])
 def test_decimal_commas(tmp_path, delimiter, cell):
     rows = [[1, "1,250", "0,5", "-3", "2,5e1"], [0, "7", "0,125", "0", "300"]]
@@ -198,6 +216,8 @@ BROKEN = [
     (changed(5, 0, "Total"), "row 6, .*looks like a summary"),
     (changed(2, 0, '"two\nlines"'), "row 3, .*expected a plain line"),
     (changed(2, 0, "café").encode() + b"caf\xe9", "row 7: is not utf-8 text"),
+    (b"caf\xe9\n" + changed(2, 0, "café").encode(), "row 4: is not cp1252 text"),
+    (bytes(range(256)), "is not text"),
     (changed(0, 1, "Label"), "'label', 'Label' could each be the label column"),
     (csv_text(row[1:] for row in TABLE), "only pixel columns"),
     (csv_text([HEADER]), "no rows"),

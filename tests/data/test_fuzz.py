@@ -221,13 +221,13 @@ def fuzz(make_files, seeds, folder):
 
 @pytest.mark.parametrize("make_files", FORMATS)
 def test_briefly(tmp_path, make_files):
-    fuzz(make_files, range(200), tmp_path / "case")
+    fuzz(make_files, range(100), tmp_path / "case")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make_files", FORMATS)
 def test_at_length(tmp_path, make_files):
-    print(make_files.__name__, dict(fuzz(make_files, range(200, 8200), tmp_path / "case")))
+    print(make_files.__name__, dict(fuzz(make_files, range(100, 8200), tmp_path / "case")))
 
 
 def test_raw_images():
@@ -240,10 +240,11 @@ def test_raw_images():
     assert set(outcomes) == {3, "refused"}
 
 
+@pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("compressed", [False, True])
-def test_no_flipped_bit_changes_what_an_npz_gives(tmp_path, compressed):
+def test_no_flipped_bit_changes_what_an_npz_gives(tmp_path, compressed, step):
     original = npz_bytes(compressed, x=X, y=Y, x_test=X[:1], y_test=Y[:1])
-    for at in range(len(original)):
+    for at in range(0, len(original), step):
         damaged = bytearray(original)
         damaged[at] ^= 1 << at % 8
         try:

@@ -181,7 +181,7 @@ BROKEN = {
     "it is empty": b"",
     "content is none of JPEG": b"<html>404</html>",
     "it is truncated": PNG[:-30],
-    "checksum is wrong": PNG[:60] + bytes([PNG[60] ^ 1]) + PNG[61:],
+    "bad header checksum": PNG[:60] + bytes([PNG[60] ^ 1]) + PNG[61:],
     "rows of pixels are missing": png_bytes(4, 3, 8, 0, [b"abcd"] * 2),
     "exceed the limit": png_bytes(12_000, 12_000, 8, 0, [b"abcd"]),
     "no fixed range": image_bytes(GREY.astype(np.float32), "TIFF"),

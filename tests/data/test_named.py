@@ -36,7 +36,7 @@ def test_the_sample_loads_without_pillow_and_importing_is_light():
 import sys
 sys.modules["PIL"] = None
 from minidnn.data import load, read_image
-assert not {"tqdm", "minidnn.data.sources", "urllib.request"} & set(sys.modules)
+assert not {"chardet", "tqdm", "minidnn.data.sources", "urllib.request"} & set(sys.modules)
 assert load("fashion-mnist-sample", size=28, channels=3).x.shape == (3000, 28, 28, 3)
 read_image(b"")
 """

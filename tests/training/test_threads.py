@@ -12,6 +12,7 @@ from support import runs
 from support.runs import AfterBatch, Hook, images, plain_network, random_network, state
 
 import minidnn as nn
+from minidnn.runtime.locks import Gate
 
 X, Y = images()
 TIMEOUT = 120
@@ -70,13 +71,34 @@ def test_a_waiting_thread_gets_in_before_the_next_step(backend, pool, monkeypatc
         order.append("step" if threading.get_ident() == main else call)
         if order[-1] == "step":
             futures.append(pool.submit(getattr(net, call), X))
-            while not net._engine.parameters.gate._waiting:
+            while len(net._engine.parameters.gate._queue) < 2:
                 threading.Event().wait(1e-4)
 
     monkeypatch.setattr(Hook, "action", note)
     net.fit(X, Y, batch_size=2, verbose=False)
     futures[-1].result(TIMEOUT)
     assert order == ["step", call] * 12
+
+
+def test_readers_go_together_and_nobody_overtakes_a_waiting_writer(pool):
+    gate, order = Gate(), []
+    both_inside, release = threading.Barrier(3), threading.Event()
+
+    def linger():
+        both_inside.wait(TIMEOUT)
+        release.wait(TIMEOUT)
+        gate.read(order.append, "early")  # A nested read must not wait for the writer.
+
+    futures = [pool.submit(gate.read, linger) for _ in range(2)]
+    both_inside.wait(TIMEOUT)
+    for enter, name in [(gate.write, "writer"), (gate.read, "late")]:
+        futures.append(pool.submit(enter, order.append, name))
+        while len(gate._queue) < len(futures) and not order:
+            release.wait(1e-4)
+    release.set()
+    for future in futures:
+        future.result(TIMEOUT)
+    assert order == ["early", "early", "writer", "late"]
 
 
 CONFLICTS = {
