@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,12 +16,24 @@ from minidnn.ops import Program
 
 
 class State:
-    """A network's flat arenas by name, in a backend's memory. An arena is never replaced."""
+    """What all of a network's runners share, in a backend's memory.
+
+    `arenas` are its flat arrays by name, and are never replaced. `version` grows whenever weights
+    or statistics change, which is never while a program runs on another thread. A backend may keep
+    in `derived` what it computes from them, for as long as a runner refers to it, and in `spare`
+    workspaces that any runner can borrow.
+    """
 
     def __init__(self, arenas: dict[str, Any]) -> None:
         self.arenas = arenas
-        # Grows whenever weights or statistics change, so a runner can cache what it derives.
         self.version = 0
+        self.derived: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+        self.spare: list[Any] = []
+        self._locks: dict[int, threading.RLock] = {}
+
+    def lock(self) -> threading.RLock:
+        """Guards `derived`. A forked child gets its own, since nobody there would release this."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
 
 class Timing(NamedTuple):
@@ -28,7 +43,10 @@ class Timing(NamedTuple):
 
 
 class Runner(ABC):
-    """A compiled program with its own workspace. One thread uses it at a time."""
+    """A compiled program. One thread uses it at a time."""
+
+    # The memory that it alone keeps between runs. If None, all its buffers are assumed to count.
+    nbytes: int | None = None
 
     @abstractmethod
     def run(self, feeds: Mapping[str, Any], phase: int = 0) -> dict[str, Any]:

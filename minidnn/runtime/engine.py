@@ -1,9 +1,7 @@
-"""Running a network's programs on its backend, with a bounded cache of compiled ones."""
+"""Running a network's programs on its backend."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -22,12 +20,11 @@ from minidnn.errors import ShapeError, StateError
 from minidnn.runtime.arrays import as_batches, enough_memory, on_device_of
 from minidnn.runtime.parameters import Parameters
 from minidnn.runtime.pinning import pin
+from minidnn.runtime.programs import Key, Pool, Programs
 
-CACHED_PROGRAMS = 8
 # Inference takes this many samples at once, or fewer if one activation would pass CHUNK_ELEMENTS.
 CHUNK_SAMPLES = 256
 CHUNK_ELEMENTS = 1 << 24
-Key = int | tuple[Any, ...]  # Identifies a program.
 
 
 @dataclass
@@ -58,16 +55,10 @@ class Cursor:
         return np.array([bits >> 32, first_sample], np.uint32)
 
 
-class _Pool(list[Runner]):
-    """The idle runners of one program."""
-
-    last_used = 0
-
-
 class _Pending(NamedTuple):
     """A forward pass that `backward` can continue."""
 
-    pool: _Pool
+    pool: Pool
     runner: Runner
     batch: int
     version: int
@@ -91,14 +82,15 @@ class Engine:
             for layer in topology.layers
             if layer.backend is not None
         }
-        self._idle: dict[Key, _Pool] = {}
-        self._clock = itertools.count(1)
+        self._programs = Programs(parameters.state)
         self._pending: _Pending | None = None
 
     @enough_memory("the weights")
     def move(self, backend: Backend) -> None:
-        self._idle, self._pending = {}, None
+        self._pending = None
+        self._programs.clear()
         self.parameters.move(backend)
+        self._programs = Programs(self.parameters.state)
 
     def lowering(self, batch: int, training: bool = False) -> Lowering:
         return Lowering(self.layout, batch, training)
@@ -115,7 +107,7 @@ class Engine:
         self, key: Key, build: Callable[[], ops.Program], feeds: dict[str, Any]
     ) -> dict[str, Any]:
         """Run the program that `key` identifies. Concurrent calls each get their own runner."""
-        pool, runner = self._borrow(key, build)
+        pool, runner = self._programs.borrow(key, build, self.compile)
         results = runner.run(feeds)
         pool.append(runner)  # Not after a failure, which may have left it in any state.
         return results
@@ -148,7 +140,9 @@ class Engine:
         if training:
             feeds["random"] = self.cursor.random()
         key = ("forward", count, training, self.trainable_flags())
-        pool, runner = self._borrow(key, lambda: self.lowering(count, training).forward_backward())
+        pool, runner = self._programs.borrow(
+            key, lambda: self.lowering(count, training).forward_backward(), self.compile
+        )
         results = runner.run(feeds)
         if training:
             self.cursor.draws += 1
@@ -219,22 +213,3 @@ class Engine:
         if self._pending is not None:
             self._pending.pool.append(self._pending.runner)
             self._pending = None
-
-    def _borrow(self, key: Key, build: Callable[[], ops.Program]) -> tuple[_Pool, Runner]:
-        """Needs no lock: at worst, threads that collide compile a program once more."""
-        pool = self._idle.get(key)
-        if pool is None:
-            pools = sorted(self._idle.copy().items(), key=lambda item: -item[1].last_used)
-            for stale, _ in pools[CACHED_PROGRAMS - 1 :]:
-                self._idle.pop(stale, None)
-            pool = self._idle.setdefault(key, _Pool())
-        pool.last_used = next(self._clock)
-        try:
-            return pool, pool.pop()
-        except IndexError:
-            pass
-        program = build()
-        with contextlib.suppress(MemoryError):
-            return pool, self.compile(program)
-        self._idle = {key: pool}  # Other programs' workspaces may be in the way.
-        return pool, self.compile(program)

@@ -65,12 +65,14 @@ def test_float64_networks_are_refused_by_name():
 
 @pytest.fixture
 def step():
-    """A compiled training step and its feeds."""
+    """A training step that has run once, and so has a workspace, and its feeds."""
     net = fast_paths.build(fast_paths.residual, 0, "avx")
     net.compile("adam", "mse")
     x, y = (np.ones((64, *shape), np.float32) for shape in (net.input_shape, net.output_shape))
     batch = net._trainer.samples(x, y).whole()
-    return net._engine.compile(net._trainer.program(batch)), net._trainer.feeds(batch)
+    runner, feeds = net._engine.compile(net._trainer.program(batch)), net._trainer.feeds(batch)
+    runner.run(feeds)
+    return runner, feeds
 
 
 def test_a_step_is_one_c_call_and_no_numpy(step):
@@ -89,7 +91,7 @@ def test_a_step_is_one_c_call_and_no_numpy(step):
         sys.setprofile(None)
     assert called.count("minidnn_run") == 1
     ours = {"minidnn.backends.avx.runner", "minidnn.backends.threads", "minidnn_run"}
-    assert set(called) <= ours | {"from_buffer", "min", "setprofile"}
+    assert set(called) <= ours | {"from_buffer", "pop", "append", "setprofile"}
 
 
 def test_a_step_allocates_nothing_large(step):

@@ -125,7 +125,7 @@ def test_one_image_is_cut_up_from_padding_to_result(shape, window):
         for backend in (AvxBackend(isolated=True), "numpy")
     )
     schedule = ours._engine.compile(ours._engine.lowering(1).predict()).schedule
-    stages = schedule.stages[schedule.setup_stages :]
+    stages = schedule.stages[len(schedule.setup) :]
     assert [call.kernel for stage in stages for call in stage.others] == ["pad", "conv"]
     assert all(map(schedule.is_worth_sharing, stages))
     x = np.random.default_rng(0).normal(size=(1, *shape))

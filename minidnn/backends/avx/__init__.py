@@ -31,12 +31,13 @@ class AvxBackend(Backend):
     def compile(self, program: Program, state: State) -> Runner:
         if half_storages(program):
             return HalfRunner(program, lambda widened: self.compile(widened, state))
-        schedule = Schedule(translate(program, self.kernels.tuning, self.fusion), program.batch)
+        tuning = self.kernels.tuning
+        schedule = Schedule(translate(program, tuning, self.fusion), program.batch, tuning)
         return AvxRunner(schedule, state, self.kernels, self.isolated)
 
     def describe(self) -> str:
         threads = get_num_threads()
-        return f"{self.kernels.name}, {threads} thread{'s' * (threads > 1)}"
+        return f"{self.kernels.name}, {threads} thread{'s' if threads > 1 else ''}"
 
 
 def _switch(name: str, default: str) -> bool:

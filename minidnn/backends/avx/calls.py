@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,17 +43,13 @@ class Call:
     cheap: bool = False  # Better repeated than fetched from memory.
     layer: str = ""
 
-    def buffers(self, written: bool) -> list[Buffer]:
-        found = pointers(self.fields)
-        return [buffer for path, buffer in found if (path[0] in self.written) == written]
-
-    @property
+    @cached_property
     def reads(self) -> list[Buffer]:
-        return self.buffers(written=False)
+        return [buffer for path, buffer in pointers(self.fields) if path[0] not in self.written]
 
-    @property
+    @cached_property
     def writes(self) -> list[Buffer]:
-        return self.buffers(written=True)
+        return [buffer for path, buffer in pointers(self.fields) if path[0] in self.written]
 
 
 Step = Call | ops.Host | ops.Pause

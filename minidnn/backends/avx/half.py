@@ -29,6 +29,7 @@ class HalfRunner(Runner):
         self._inner = compile(
             program._replace(ops=[op.with_buffers(widened) for op in program.ops])
         )
+        self.nbytes = self._inner.nbytes
 
     def run(self, feeds: Mapping[str, Any], phase: int = 0) -> dict[str, Any]:
         return self._cast(self._inner.run(self._cast(feeds, np.float32), phase), np.float16)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,13 +13,25 @@ from minidnn import ops
 from minidnn.backends import Runner, State, Timing
 from minidnn.backends.avx.calls import Call, pointers
 from minidnn.backends.avx.schedule import Schedule, Stage
-from minidnn.backends.avx.workspace import Workspace
+from minidnn.backends.avx.workspace import BLOCK, Workspace, allocate
 from minidnn.backends.threads import get_num_threads
 from minidnn.buffers import Array, Buffer, Space
 from minidnn.errors import BackendError
 
 if TYPE_CHECKING:
     from minidnn.backends.avx.native import Kernels
+
+
+# What the Python objects and C structs of one call take, roughly.
+CALL_BYTES = 8 << 10
+
+
+class _Block(NamedTuple):
+    """Memory for one run at a time, of any program that fits."""
+
+    array: Array
+    pointer: Any
+    nbytes: int
 
 
 class _Phase(NamedTuple):
@@ -35,52 +48,51 @@ class AvxRunner(Runner):
         self.ffi, self._run_stages = kernels.ffi, kernels.lib.minidnn_run
         self.isolated = isolated
         self.calls = [call for stage in schedule.stages for call in stage.calls]
-        written = {buffer.storage for call in self.calls for buffer in call.writes}
-        setup = (call for stage in schedule.stages[: schedule.setup_stages] for call in stage.calls)
-        sources = {buffer.storage for call in setup for buffer in call.reads}
-        self._changes_its_weights = any(item.space is Space.STATE for item in sources & written)
         self.memo: dict[Any, Any] = {}
-        self._version = -1  # Of the state that the setup stages last saw.
+        self._version = -1  # Of the state when this runner last checked what is derived from it.
         self._link(get_num_threads())
 
     def run(self, feeds: Mapping[str, Any], phase: int = 0) -> dict[str, Any]:
-        threads, outputs = self._bind(feeds, phase)
-        set_up = self._version == self.state.version and not self._changes_its_weights
+        threads, block, outputs = self._bind(feeds, phase)
+        if self._version != self.state.version and phase == 0:
+            self._derive(threads)
         for start, stop, host in self.phases[phase].segments:
-            self._run_stages(self.plan, start or set_up * self.schedule.setup_stages, stop, threads)
+            self._run_stages(self.plan, start, stop, threads)
             if host:
-                self._call_python(host, {**feeds, **outputs})
-        if phase == 0:
-            self._version = self.state.version
+                self._call_python(host, block, {**feeds, **outputs})
+        self._spare.append(block)
         return outputs
 
     def profile(self, feeds: Mapping[str, Any]) -> list[Timing]:
         """Each stage's wall time, shared out by the time that threads spent in each call."""
         self.run(feeds)
-        threads, outputs = self._bind(feeds, 0)
+        threads, block, outputs = self._bind(feeds, 0)
         spent = np.zeros((threads, len(self.calls)))
         self.plan.seconds = self.ffi.from_buffer("double[]", spent)
-        timings, first = [], 0
+        timings, first = [], len(self.schedule.setup)
         try:
-            for index, stage in enumerate(self.schedule.stages[: self.phases[0].segments[-1][1]]):
-                start = time.perf_counter()
+            for index in range(first, self.phases[0].segments[-1][1]):
+                stage, start = self.schedule.stages[index], time.perf_counter()
                 self._run_stages(self.plan, index, index + 1, threads)
                 if isinstance(stage.host, ops.Host):
-                    self._call_python(stage.host, {**feeds, **outputs})
+                    self._call_python(stage.host, block, {**feeds, **outputs})
                     timings.append(Timing(stage.host.layer, "python", time.perf_counter() - start))
-                wall, busy = time.perf_counter() - start, spent.sum(axis=0)[first:]
+                wall = time.perf_counter() - start
+                busy = spent[:, first : first + len(stage.calls)].sum(axis=0)
                 first += len(stage.calls)
-                if index >= self.schedule.setup_stages or self._changes_its_weights:
-                    shares = zip(stage.calls, busy * wall / (busy.sum() or 1), strict=False)
-                    timings += [Timing(call.layer, call.kernel, share) for call, share in shares]
+                shares = zip(stage.calls, busy * wall / (busy.sum() or 1), strict=True)
+                timings += [Timing(call.layer, call.kernel, share) for call, share in shares]
         finally:
             self.plan.seconds = self.ffi.NULL
+        self._spare.append(block)
         return timings
 
-    def _bind(self, feeds: Mapping[str, Any], phase: int) -> tuple[int, dict[str, Array]]:
+    def _bind(self, feeds: Mapping[str, Any], phase: int) -> tuple[int, _Block, dict[str, Array]]:
         threads = get_num_threads()
-        if threads > self.workspace.threads and phase == 0:
-            self._link(threads)
+        if threads > self.workspace.threads:
+            if phase == 0:
+                self._link(threads)
+            threads = self.workspace.threads
         inputs, results, _ = self.phases[phase]
         bases, from_buffer, outputs = self._bases, self.ffi.from_buffer, {}
         for base, name, size, dtype in inputs:
@@ -91,13 +103,33 @@ class AvxRunner(Runner):
         for base, name, size, dtype in results:
             outputs[name] = output = np.empty(size, dtype)
             bases[base] = from_buffer(output)
-        return min(threads, self.workspace.threads), outputs
+        try:
+            block = self._spare.pop()
+        except IndexError:
+            block = self._new_block()
+        if block.nbytes < self.workspace.block_bytes:
+            del block  # First, so that the two never add up.
+            block = self._new_block()
+        bases[BLOCK] = block.pointer
+        return threads, block, outputs
 
-    def _call_python(self, op: ops.Host, named: Mapping[str, Array]) -> None:
-        def array_of(buffer: Buffer) -> Any:
-            own = self.workspace.arrays.get(buffer.storage)
-            return buffer.view(named[buffer.storage.name].reshape(-1) if own is None else own)
+    def _new_block(self) -> _Block:
+        array = allocate(self.workspace.block_bytes)
+        return _Block(array, self.ffi.cast("char *", array.ctypes.data), array.nbytes)
 
+    def _derive(self, threads: int) -> None:
+        """Run the setup calls that no runner has run since the weights changed."""
+        version = self.state.version
+        if self.workspace.derived:
+            with self.state.lock():
+                for stage, derived in enumerate(self.workspace.derived):
+                    if derived.version != version:
+                        self._run_stages(self.plan, stage, stage + 1, threads)
+                        derived.version = version
+        self._version = version
+
+    def _call_python(self, op: ops.Host, block: _Block, named: Mapping[str, Array]) -> None:
+        array_of = functools.partial(self.workspace.array, block=block.array, named=named)
         results = op.function(self.memo, *map(array_of, op.inputs))
         with np.errstate(over="ignore"):
             for buffer, values in zip(op.outputs, results, strict=True):
@@ -114,7 +146,7 @@ class AvxRunner(Runner):
             tasks += own
             first_call += len(stage.calls)
         calls = [self._linked(call, workspace) for call in self.calls]
-        bases = ffi.new("char *[]", 1 + len(workspace.bases))
+        bases = ffi.new("char *[]", BLOCK + 1 + len(workspace.bases))
         parts = [
             ffi.new("Call[]", calls),
             ffi.new("Task[]", tasks),
@@ -127,7 +159,12 @@ class AvxRunner(Runner):
         # C holds only pointers, so these keep its memory alive.
         self.workspace, self._bases, self._structs = workspace, bases, (calls, parts)
         self.phases = self._split_phases()
-        self._version = -1
+        self.nbytes = CALL_BYTES * len(calls) + ffi.sizeof("Task") * len(tasks)
+        self.nbytes += sum(item.nbytes for item in workspace.arrays if item.data is not None)
+        self._spare: list[_Block] = self.state.spare
+        if len(self.phases) > 1:  # Its temporaries outlast a run, so it shares no block.
+            self._spare = []
+            self.nbytes += workspace.block_bytes
 
     def _linked(self, call: Call, workspace: Workspace) -> list[Any]:
         ffi = self.ffi
@@ -149,12 +186,13 @@ class AvxRunner(Runner):
         return getattr(self.kernels.lib, value) if isinstance(value, str) else value
 
     def _split_phases(self) -> list[_Phase]:
-        phases, start = [_Phase([], [], [])], 0
+        phases, start = [_Phase([], [], [])], len(self.schedule.setup)
         for index, stage in enumerate([*self.schedule.stages, Stage(host=ops.Pause())]):
-            for storage in stage.storages() & set(self.workspace.bases):
+            for storage in stage.storages() & self.workspace.bases.keys():
                 named = phases[-1].inputs if storage.space is Space.INPUT else phases[-1].outputs
                 entry = (self.workspace.bases[storage], storage.name, storage.size, storage.dtype)
-                named += [entry] * (entry not in named)
+                if entry not in named:
+                    named.append(entry)
             if stage.host:
                 host = stage.host if isinstance(stage.host, ops.Host) else None
                 phases[-1].segments.append((start, index, host))

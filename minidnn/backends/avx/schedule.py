@@ -7,24 +7,16 @@ Nothing here depends on the thread count.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from bisect import bisect
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from minidnn import ops
-from minidnn.backends.avx.calls import GROUPS, Call, PerThread, Step, divide_up, group_size
+from minidnn.backends.avx.calls import Call, PerThread, Step, divide_up
+from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Space, Storage
-
-# Work is shared out in pieces of at least this many cycles.
-PART_CYCLES = 25_000
-# What it costs, per byte, when a sample's values cross from one core's cache to another's.
-CROSSING_CYCLES = 0.6
-# A lone sample's calls are halved from this cost on. Its bytes count towards it, because halves
-# stay in their cores' caches from call to call, and an uncut call would have to fetch one.
-HALVED_CYCLES, CYCLES_PER_BYTE = 12_000, 0.15
-# The activations that a task keeps in flight should fit in the second-level cache.
-PASS_BYTES = 256 << 10
 
 
 class Task(NamedTuple):
@@ -59,12 +51,17 @@ class Stage:
 
 
 class Schedule:
-    def __init__(self, steps: Sequence[Step], batch: int) -> None:
-        self.batch = batch
+    """`setup` has the calls that need to run only when the weights change, a stage each."""
+
+    def __init__(self, steps: Sequence[Step], batch: int, tuning: Tuning) -> None:
+        self.batch, self.tuning = batch, tuning
+        self.group_size = divide_up(batch, tuning.groups)
         setup, rest = _split_setup(steps)
-        self.stages = self._arrange(setup)
-        # These stages derive things from the weights alone, so they run only when those change.
-        self.setup_stages = len(self.stages)
+        changed = {buffer.storage for step in rest for buffer in step.writes}
+        if any(buffer.storage in changed for call in setup for buffer in call.reads):
+            self.setup, self.stages = [], self._arrange(setup)  # Every run outdates them.
+        else:
+            self.setup, self.stages = setup, [Stage(others=[call]) for call in setup]
         self.stages += self._arrange(rest)
         self._recompute_cheap_values()
         self.local = self._local_storages()
@@ -72,7 +69,7 @@ class Schedule:
             stage.pass_size = self._pass_size(stage)
 
     def tasks(self, stage: Stage) -> Iterator[Task]:
-        size = group_size(self.batch)
+        size = self.group_size
         starts = range(0, self.batch, size)
         groups = [
             (group, start, min(size, self.batch - start)) for group, start in enumerate(starts)
@@ -89,53 +86,52 @@ class Schedule:
 
     def is_worth_sharing(self, stage: Stage) -> bool:
         is_cut = any(self._parts(call) > 1 for call in stage.others)
-        return is_cut or sum(map(self._cycles, stage.calls)) >= 2 * PART_CYCLES
+        return is_cut or sum(map(self._cycles, stage.calls)) >= 2 * self.tuning.part_cycles
 
     def _cycles(self, call: Call) -> float:
         return call.cycles * (self.batch if _is_batched(call) else 1)
 
     def _parts(self, call: Call) -> int:
+        """Into how many tasks a call is cut: for each group, if it runs on groups of samples."""
+        tuning = self.tuning
         if not _is_grouped(call):
-            return max(int(min(self._cycles(call) // PART_CYCLES, call.parts, GROUPS)), 1)
-        buffers = call.reads + call.writes
-        if self.batch == 1:
-            touched = sum(item.nbytes for item in buffers if item.batched or _is_weights(item))
-            cost = call.cycles + CYCLES_PER_BYTE * touched
-            wanted = max(cost // PART_CYCLES, 2 * (cost >= HALVED_CYCLES))
-        else:
-            # Cutting samples apart ends a chain, which only a very small batch makes up for.
-            moved = sum(item.storage.nbytes for item in buffers if item.batched) / self.batch
-            wanted = (call.cycles - CROSSING_CYCLES * moved) // (40 * PART_CYCLES)
-        parts = int(min(wanted, call.parts, GROUPS // self.batch))
-        return max(parts - parts % 2, 1)
+            worthwhile = int(self._cycles(call) // tuning.part_cycles)
+            return max(min(worthwhile, call.parts, tuning.groups), 1)
+        worthwhile = self._parts_of_lone_sample(call) if self.batch == 1 else self._parts_each(call)
+        parts = min(worthwhile, call.parts, tuning.groups // self.batch)
+        return max(parts - parts % 2, 1)  # An even number, so that two threads finish together.
+
+    def _parts_of_lone_sample(self, call: Call) -> int:
+        buffers, tuning = call.reads + call.writes, self.tuning
+        touched = sum(item.nbytes for item in buffers if item.batched or _is_weights(item))
+        cost = call.cycles + tuning.fetch_cycles_per_byte * touched
+        return max(int(cost // tuning.part_cycles), 2) if cost >= tuning.halved_cycles else 1
+
+    def _parts_each(self, call: Call) -> int:
+        """For each of several samples, whose values would then cross between cores."""
+        moved = sum(item.storage.nbytes for item in call.reads + call.writes if item.batched)
+        gain = call.cycles - self.tuning.crossing_cycles_per_byte * moved / self.batch
+        return int(gain // self.tuning.chain_part_cycles)
 
     def _arrange(self, steps: Sequence[Step]) -> list[Stage]:
         """Each call goes in the earliest stage that it can, but chained calls keep their order."""
         stages: list[Stage] = []
-        # For each storage, the latest stage of each (buffer, whether chained, whether written).
-        uses: dict[Storage, dict[tuple[Buffer, bool, bool], int]] = defaultdict(dict)
-        floor = chain_floor = 0
+        history = _History(steps)
+        after_python = latest_chain = 0
         for step in steps:
             if not isinstance(step, Call):
                 stages.append(Stage(host=step))
-                floor = chain_floor = len(stages)
+                after_python = latest_chain = len(stages)
                 continue
             chained = _is_grouped(step) and self._parts(step) == 1
-            level = chain_floor if chained else floor
-            own = [
-                (buffer, written) for written in (False, True) for buffer in step.buffers(written)
-            ]
-            for buffer, written in own:
-                for (other, was_chained, was_written), at in uses[buffer.storage].items():
-                    if (written or was_written) and _overlap(buffer, other):
-                        follows = chained and was_chained and buffer.batched
-                        level = max(level, at + (not follows))
-            for buffer, written in own:
-                known, use = uses[buffer.storage], (buffer, chained, written)
-                known[use] = max(known.get(use, 0), level)
-            stages += [Stage() for _ in range(len(stages), level + 1)]
-            (stages[level].chain if chained else stages[level].others).append(step)
-            chain_floor = level if chained else chain_floor
+            index = history.add(step, chained, earliest=latest_chain if chained else after_python)
+            if index == len(stages):
+                stages.append(Stage())
+            if chained:
+                stages[index].chain.append(step)
+                latest_chain = index
+            else:
+                stages[index].others.append(step)
         return stages
 
     def _recompute_cheap_values(self) -> None:
@@ -168,9 +164,43 @@ class Schedule:
         per_sample = sum(item.nbytes for item in storages if item.batched) // self.batch
         buffers = {item for call in stage.chain for item in call.reads + call.writes}
         weights = sum(item.nbytes for item in buffers if _is_weights(item))
-        size = group_size(self.batch)
-        fitting = min(max(max(PASS_BYTES, 2 * weights) // max(per_sample, 1), 1), size)
-        return divide_up(size, divide_up(size, fitting))
+        fitting = max(self.tuning.pass_bytes, 2 * weights) // max(per_sample, 1)
+        passes = divide_up(self.group_size, max(fitting, 1))
+        return divide_up(self.group_size, passes)
+
+
+class _Use(NamedTuple):
+    writes: bool
+    by_sample: bool  # Of a batched buffer, in a chain: its order holds within a stage too.
+
+
+class _History:
+    """The latest stage of each kind of use of each piece of memory."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        # A storage is cut wherever a view of it starts or stops, so views overlap by whole pieces.
+        cuts: dict[Storage, set[int]] = defaultdict(set)
+        for buffer in (buffer for step in steps for buffer in step.reads + step.writes):
+            cuts[buffer.storage].update(_span(buffer))
+        self.cuts = {storage: sorted(offsets) for storage, offsets in cuts.items()}
+        self.latest: dict[tuple[Storage, int], dict[_Use, int]] = defaultdict(dict)
+
+    def add(self, call: Call, chained: bool, earliest: int) -> int:
+        """Record a call in the first stage from `earliest` on that is safe, and return that."""
+        uses = [
+            (_Use(writes, chained and buffer.batched), self.latest[buffer.storage, piece])
+            for writes, buffers in ((False, call.reads), (True, call.writes))
+            for buffer in buffers
+            for piece in range(*(bisect(self.cuts[buffer.storage], at) for at in _span(buffer)))
+        ]
+        stage = earliest
+        for use, latest in uses:
+            for earlier, at in latest.items():
+                if use.writes or earlier.writes:
+                    stage = max(stage, at if use.by_sample and earlier.by_sample else at + 1)
+        for use, latest in uses:
+            latest[use] = max(latest.get(use, 0), stage)
+        return stage
 
 
 class _Recomputation:
@@ -189,7 +219,9 @@ class _Recomputation:
             if storage in self.makers and storage not in self.twins:
                 self.twins[storage] = replace(storage)
                 self._append(self.makers[storage])
-        self.chain.append(replace(call, fields=self._redirected(call.fields)))
+        if any(buffer.storage in self.twins for buffer in call.reads + call.writes):
+            call = replace(call, fields=self._redirected(call.fields))
+        self.chain.append(call)
 
     def _redirected(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -214,15 +246,18 @@ def _is_weights(buffer: Buffer) -> bool:
     )
 
 
-def _overlap(a: Buffer, b: Buffer) -> bool:
-    return a.batched or (a.offset < b.offset + b.size and b.offset < a.offset + a.size)
+def _span(buffer: Buffer) -> tuple[int, int]:
+    if buffer.batched:
+        return 0, buffer.storage.size
+    return buffer.offset, buffer.offset + buffer.size
 
 
-def _split_setup(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+def _split_setup(steps: Sequence[Step]) -> tuple[list[Call], list[Step]]:
     """(the calls that need only constants and the state as the program finds it, the rest)."""
-    setup: list[Step] = []
+    setup: list[Call] = []
     rest: list[Step] = []
     unsettled: set[Storage] = set()
+    writers = Counter(buffer.storage for step in steps for buffer in step.writes)
     for step in steps:
         reads, writes = ({item.storage for item in items} for items in (step.reads, step.writes))
         if (
@@ -230,7 +265,7 @@ def _split_setup(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
             and not _is_batched(step)
             and not (reads | writes) & unsettled
             and all(item.space in (Space.CONSTANT, Space.STATE, Space.TEMPORARY) for item in reads)
-            and all(item.space is Space.TEMPORARY for item in writes)
+            and all(item.space is Space.TEMPORARY and writers[item] == 1 for item in writes)
         ):
             setup.append(step)
         else:
