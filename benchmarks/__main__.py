@@ -56,7 +56,7 @@ def parse_options() -> argparse.Namespace:
 
 def check_packages(options: argparse.Namespace) -> None:
     needed = ["torch"]
-    needed += ["onnx", "onnxruntime"] if "predict" in options.sections else []
+    needed += ["onnx", "onnxruntime"] if {"predict", "memory"} & set(options.sections) else []
     needed += ["matplotlib"] if options.out else []
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise BenchmarkError(f"this needs more packages: pip install {' '.join(missing)}")

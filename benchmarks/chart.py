@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.results import Table
 
-FASTER, SLOWER, INK, FAINT = "#2f6fb0", "#d9822b", "#222222", "#777777"
+FASTER, SLOWER, FAINT = "#2f6fb0", "#d9822b", "#777777"
 PANEL_WIDTH, BAR_HEIGHT, PANEL_MARGIN, CAPTION_HEIGHT = 6.0, 0.24, 0.8, 0.7  # Inches.
 CAPTION_LETTERS_PER_INCH = 16
 
@@ -32,8 +32,7 @@ def draw(tables: Sequence[Table], path: Path) -> None:
         _panel(figure.add_subplot(rows, columns, number), table)
 
     paragraphs = [
-        "The peer's time over minidnn's: longer is better. The dashed line marks equal speed, "
-        "and a black tick the aim.",
+        "The peer's time over minidnn's: longer is better. The dashed line marks equal speed.",
         *dict.fromkeys(table.machine for table in panels),
     ]
     letters = round(width * CAPTION_LETTERS_PER_INCH)
@@ -43,15 +42,14 @@ def draw(tables: Sequence[Table], path: Path) -> None:
 
 
 def _panel(axes: Any, table: Table) -> None:
-    ratios, aims = zip(*table.bars.values(), strict=True)
+    ratios = list(table.bars.values())
     places = range(len(ratios))
     axes.barh(places, ratios, 0.7, color=[FASTER if ratio >= 1 else SLOWER for ratio in ratios])
     axes.axvline(1, color=FAINT, linewidth=0.8, linestyle="--")
-    for place, ratio, aim in zip(places, ratios, aims, strict=True):
-        axes.vlines(aim, place - 0.42, place + 0.42, color=INK, linewidth=1.5)
+    for place, ratio in enumerate(ratios):
         axes.text(1, place, f"{ratio:.2f}×", transform=axes.get_yaxis_transform(), va="center")
     axes.set_yticks(places, list(table.bars))
-    axes.set(xlim=(0, 1.03 * max(*ratios, *aims)), ylim=(len(ratios) - 0.4, -0.6))
+    axes.set(xlim=(0, 1.03 * max(*ratios, 1)), ylim=(len(ratios) - 0.4, -0.6))
     axes.set_title(table.title, loc="left", fontsize=10, fontweight="bold")
     axes.tick_params(left=False, labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)

@@ -15,8 +15,8 @@ class Table:
     note: str
     header: list[str]
     rows: list[list[str]] = dataclasses.field(default_factory=list)
-    # For the chart: a row's speed-up and its aim.
-    bars: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    # For the chart: each row's speed-up.
+    bars: dict[str, float] = dataclasses.field(default_factory=dict)
     machine: str = ""
 
     def markdown(self) -> str:
@@ -33,14 +33,6 @@ def figure(value: float) -> str:
     """Three significant digits, without an exponent."""
     digits = 2 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:,.{max(digits, 0)}f}"
-
-
-def at_least(value: float, aim: float) -> list[str]:
-    return [f"{value:.2f}", f"≥ {aim:g}" + ("" if value >= aim else " (missed)")]
-
-
-def at_most(value: float, aim: float) -> list[str]:
-    return [f"{value:.2f}", f"≤ {aim:.3g}" + ("" if value <= aim else " (missed)")]
 
 
 def store(folder: Path, section: str, tables: Sequence[Table], order: Sequence[str]) -> list[Table]:

@@ -88,7 +88,7 @@ class Method(NamedTuple):
     def race(self, entries: Mapping[str, Entry], variants: Mapping[str, Entry]) -> dict[str, float]:
         """Median seconds per step of each, timed in turns. Of `variants` only the best counts."""
         everyone = {**entries, **variants}
-        _check_agreement(
+        check_agreement(
             {
                 label: worker.call("workers.prepare", label, function, arguments)
                 for label, (worker, function, arguments) in everyone.items()
@@ -113,7 +113,7 @@ class Method(NamedTuple):
         return {label: statistics.median(seconds) for label, seconds in turns.items()}
 
 
-def _check_agreement(answers: Mapping[str, Array | None]) -> None:
+def check_agreement(answers: Mapping[str, Array | None]) -> None:
     given = [(label, answer) for label, answer in answers.items() if answer is not None]
     for label, answer in given[1:]:
         first, expected = given[0]

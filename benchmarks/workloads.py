@@ -39,6 +39,13 @@ def _residual(filters: int, stride: int) -> Step:
     return block
 
 
+def _resnet18() -> list[Step]:
+    steps: list[Step] = [*_normed(64, 7, 2, 3), nn.ReLU(), nn.MaxPool2D(3, 2, 1)]
+    for filters, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
+        steps += [_residual(filters, stride), _residual(filters, 1)]
+    return [*steps, nn.GlobalAvgPool2D()]
+
+
 def _separable(channels: int, filters: int, stride: int, activation: type[nn.Layer]) -> list[Step]:
     depthwise = _normed(channels, 3, stride, 1, groups=channels)
     return [*depthwise, activation(), *_normed(filters, 1), activation()]
@@ -170,11 +177,34 @@ POOLINGS = {
 def network(name: str, backend: str, input_shape: Shape | None = None) -> nn.Network:
     """Compiled, and with the same weights in every process."""
     workload = NETWORKS[name]
-    start = nn.Input(input_shape or workload.input_shape)
-    net = nn.Graph(start, _chain(start, [*workload.body(), nn.Dense(CLASSES)]), backend, seed=0)
+    steps = [*workload.body(), nn.Dense(CLASSES)]
+    net = _compiled(input_shape or workload.input_shape, steps, backend)
     # Biases and statistics leave 0 and 1, or a copy that forgot them would give the same outputs.
     rng, weights = np.random.default_rng(0), net.get_weights()
     net.set_weights([w + rng.uniform(-0.1, 0.1, w.shape) * (w.ndim == 1) for w in weights])
+    return net
+
+
+def resnet18(side: int, backend: str) -> nn.Network:
+    """For ImageNet's thousand classes."""
+    return _compiled((side, side, 3), [*_resnet18(), nn.Dense(1000)], backend)
+
+
+def deep(blocks: int, backend: str) -> nn.Network:
+    """So narrow that compiling is nearly all of its first step."""
+    steps = [_residual(8, 1) for _ in range(blocks)]
+    return _compiled((8, 8, 8), [*steps, nn.GlobalAvgPool2D(), nn.Dense(CLASSES)], backend)
+
+
+def patches(stride: int, backend: str) -> nn.Network:
+    """The first layer makes the strided one compute its data gradient."""
+    steps: list[Step] = [nn.Conv2D(4, 1), nn.Conv2D(8, stride, stride), nn.GlobalAvgPool2D()]
+    return _compiled((64, 64, 3), [*steps, nn.Dense(CLASSES)], backend)
+
+
+def _compiled(input_shape: Shape, steps: Sequence[Step], backend: str) -> nn.Network:
+    start = nn.Input(input_shape)
+    net = nn.Graph(start, _chain(start, steps), backend, seed=0)
     net.compile(nn.Adam(), nn.SoftmaxCrossEntropy())
     return net
 

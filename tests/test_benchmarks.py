@@ -97,14 +97,6 @@ def test_sides_that_disagree_are_not_timed(module):
             workers.Method(1, 0, 0).race(lenet, convnet)
 
 
-def test_a_missed_aim_is_marked(module):
-    results = module("results")
-    assert results.at_least(2.2, 2.2) == ["2.20", "≥ 2.2"]
-    assert results.at_least(2.199, 2.2) == ["2.20", "≥ 2.2 (missed)"]
-    assert results.at_most(0.3, 1 / 3) == ["0.30", "≤ 0.333"]
-    assert results.at_most(0.34, 1 / 3) == ["0.34", "≤ 0.333 (missed)"]
-
-
 def test_unknown_names_are_refused():
     for arguments in (["trian"], ["train", "--only", "lenet,trian"]):
         result = benchmark(*arguments)

@@ -1,32 +1,45 @@
-"""ONNX Runtime, on a channels-first model of fixed batch size that PyTorch exports."""
+"""ONNX Runtime, on a channels-first model that PyTorch exports."""
 
 from __future__ import annotations
 
 import functools
 import io
 import warnings
+from pathlib import Path
 from typing import Any
 
 import onnxruntime  # type: ignore[import-untyped]
 import torch
 
+import minidnn as nn
 from benchmarks import workloads
 from benchmarks.jobs import Job
+from benchmarks.jobs.serving import SIDE
 from benchmarks.twin import to_torch, twin
 
 
-@functools.lru_cache(maxsize=1)
-def exported(name: str, images: int) -> bytes:
+def _export(net: nn.Network, images: int, **options: Any) -> bytes:
     """Batch norm is folded into the convolutions."""
-    net = workloads.network(name, "numpy")
     example = to_torch(workloads.random_data(net.input_shape, images)[0], channels_last=False)
     file: Any = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         # The tracing exporter is deprecated, but takes a fraction of its successor's seconds.
         warnings.simplefilter("ignore", DeprecationWarning)
         model = twin(net, channels_last=False).eval()
-        torch.onnx.export(model, (example,), file, input_names=["x"], dynamo=False)
+        torch.onnx.export(model, (example,), file, input_names=["x"], dynamo=False, **options)
     return bytes(file.getvalue())
+
+
+@functools.lru_cache(maxsize=1)
+def exported(name: str, images: int) -> bytes:
+    return _export(workloads.network(name, "numpy"), images)
+
+
+def save_resnet18(ours: Path, theirs: Path) -> None:
+    """One network as each side's file, for any batch size."""
+    net = workloads.resnet18(SIDE, "numpy")
+    net.save(ours)
+    theirs.write_bytes(_export(net, 1, output_names=["y"], dynamic_axes={"x": {0: "batch"}}))
 
 
 def predict(name: str, images: int, threads: int) -> Job:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from benchmarks.jobs.ours import Training
-from benchmarks.results import Table, at_least, figure
+from benchmarks.results import Table, figure
 from benchmarks.sections import LAYOUTS, Session
 from benchmarks.workers import BenchmarkError
 from benchmarks.workloads import BATCH, NETWORKS
 
-EAGER_AIMS = {"lenet": 3, "convnet": 3}
 # Several epochs share the cost of the upload with which `fit` begins.
 STEPS, EPOCHS = 32, 8
 MODES = {"eager": False, "graph": True}
@@ -25,7 +24,7 @@ def gpu(session: Session) -> Iterator[Table]:
         f"`fit` in batches of {BATCH} with Adam, in float32, the upload of its data included. "
         f"PyTorch, with {libraries}, has TF32, fused Adam, its faster memory layout and its data "
         "already on the device. It runs eagerly, and with the step captured as a CUDA graph.",
-        ["network", "minidnn, ms", "eager, ms", "speed-up", "aim", "graph, ms", "speed-up"],
+        ["network", "minidnn, ms", "eager, ms", "speed-up", "graph, ms", "speed-up"],
     )
     steps, epochs = (2, 1) if session.quick else (STEPS, EPOCHS)
     for name in session.chosen(NETWORKS):
@@ -36,8 +35,6 @@ def gpu(session: Session) -> Iterator[Table]:
         times = session.method.race(entries, {})
         ours = times["minidnn"]
         eager, graph = (min(times[f"{mode}, {layout}"] for layout in LAYOUTS) for mode in MODES)
-        aim = EAGER_AIMS.get(name)
-        verdict = at_least(eager / ours, aim) if aim else [f"{eager / ours:.2f}", ""]
-        row = [name, figure(ours * 1e3), figure(eager * 1e3), *verdict]
+        row = [name, figure(ours * 1e3), figure(eager * 1e3), f"{eager / ours:.2f}"]
         table.rows.append([*row, figure(graph * 1e3), f"{graph / ours:.2f}"])
     yield table

@@ -9,12 +9,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from benchmarks.results import Table, at_least
+from benchmarks.results import Table
 from benchmarks.sections import Session
 from benchmarks.workers import BenchmarkError, environment
 
 SEEDS = (0, 1, 2)
-ACCURACY_AIM, SPEED_UP_AIM = 93.0, 2
 
 
 def recipe(session: Session) -> Iterator[Table]:
@@ -24,7 +23,7 @@ def recipe(session: Session) -> Iterator[Table]:
         "initial weights, for the first seed only, since its time does not depend on the seed. "
         "Times include scoring the test images after each epoch, and leave out "
         "starting and loading. Accuracy is on the test images after the last epoch.",
-        ["run", "seconds", "accuracy, %", "aim", "speed-up", "aim"],
+        ["run", "seconds", "accuracy, %", "speed-up"],
     )
     seeds, epochs = (SEEDS[:1], 1) if session.quick else (SEEDS, None)
     runs = []
@@ -36,9 +35,7 @@ def recipe(session: Session) -> Iterator[Table]:
             peer = session.peer.call("jobs.pytorch.default_recipe", session.data_set, epochs, seed)
     table.rows.append(_row(f"PyTorch, seed {seeds[0]}", *peer))
     seconds, accuracy = map(statistics.median, zip(*runs, strict=True))
-    scored = at_least(round(100 * accuracy, 2), ACCURACY_AIM)
-    speed_up = at_least(peer[0] / seconds, SPEED_UP_AIM)
-    table.rows.append(["minidnn, median", f"{seconds:.1f}", *scored, *speed_up])
+    table.rows.append(_row("minidnn, median", seconds, accuracy, f"{peer[0] / seconds:.2f}"))
     yield table
 
 
@@ -55,5 +52,5 @@ def _command(session: Session, epochs: int | None, seed: int) -> tuple[float, fl
     return result["seconds"], result["accuracy"]
 
 
-def _row(label: str, seconds: float, accuracy: float) -> list[str]:
-    return [label, f"{seconds:.1f}", f"{100 * accuracy:.2f}", "", "", ""]
+def _row(label: str, seconds: float, accuracy: float, speed_up: str = "") -> list[str]:
+    return [label, f"{seconds:.1f}", f"{100 * accuracy:.2f}", speed_up]
