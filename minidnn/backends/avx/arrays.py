@@ -28,7 +28,8 @@ def _strided(emitter: Emitter, function: str, block: Shape, **operands: Operand)
         sample_stride = buffer.storage.size // emitter.batch if buffer.batched else 0
         fields.update({name: buffer, f"{name}_strides": [sample_stride, *steps]})
     fields["y_size"] = emitter.per_sample(operands["y"][0])
-    emitter.call("strided", "Strided", "y", fields, cycles=math.prod(block) / 2)
+    cycles = emitter.cycles.strided * math.prod(block)
+    emitter.call("strided", "Strided", "y", fields, cycles=cycles)
 
 
 def _broadcast(buffer: Buffer, batched: bool) -> Operand:

@@ -19,12 +19,14 @@ FLAGS += ["-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-DMINIDNN_WIDE"] if STRI
 EXTRA_FLAGS = shlex.split(os.environ.get("MINIDNN_FLAGS", ""))
 
 ffi = FFI()
-ffi.cdef("".join((SOURCES / name).read_text() for name in ("runtime.h", "arguments.h")))
+SHARED = [SOURCES / "runtime.h", SOURCES / "arguments.h"]
+FAMILIES = sorted(SOURCES.glob("arguments/*.h"))
+ffi.cdef("".join(path.read_text() for path in SHARED + FAMILIES))
 ffi.set_source(
     "minidnn.backends.avx._native",
-    '#include "api.h"',
+    '#include "api.h"\n' + "".join(f'#include "arguments/{path.name}"\n' for path in FAMILIES),
     sources=sorted(map(str, SOURCES.glob("*.c"))),
-    depends=sorted(map(str, SOURCES.glob("*.h"))),
+    depends=sorted(map(str, SOURCES.rglob("*.h"))),
     include_dirs=[str(SOURCES)],
     libraries=["m"],
     extra_compile_args=[*FLAGS, *EXTRA_FLAGS],

@@ -9,18 +9,12 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.backends.avx import geometry, winograd
-from minidnn.backends.avx.calls import Emitter, divide_up, group_size, round_up, table, temporary
+from minidnn.backends.avx.calls import Emitter, divide_up, table, temporary
 from minidnn.backends.avx.fused import Fused
 from minidnn.backends.avx.geometry import Frame, Reaches
 from minidnn.backends.avx.normalization import fold_norm, sum_channels
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Array, Buffer, Shape, row_major_strides
-
-# Weights past this many elements are not worth streaming through the cache for a few rows.
-LARGE_WEIGHTS = 1 << 18
-# A group's own copy of a weight gradient must be paid for by this many rows of work.
-ROWS_PER_COPY = 96
-COPIES_ELEMENTS = 1 << 23
 
 
 class Filters(NamedTuple):
@@ -30,54 +24,84 @@ class Filters(NamedTuple):
     depth: int  # Inputs of a group.
     columns: int  # Outputs of a group.
     groups: int
-    strides: Shape  # Of the depth, the column and the group.
-    depthwise: bool
+    depth_stride: int
+    column_stride: int
+    group_stride: int
+    depthwise: bool = False
 
     @staticmethod
     def of(weights: Buffer, groups: int, transposed: bool = False) -> Filters:
         kernel, inputs, channels = weights.shape[:3], weights.shape[3], weights.shape[4]
         outputs = channels // groups
         if inputs == outputs == 1 and groups > 1:
-            return Filters(kernel, 1, channels, 1, (0, 1, 0), depthwise=True)
+            return Filters(kernel, 1, channels, 1, 0, 1, 0, depthwise=True)
         if transposed:
-            return Filters(kernel, outputs, inputs, groups, (1, channels, outputs), False)
-        return Filters(kernel, inputs, outputs, groups, (channels, 1, outputs), False)
+            return Filters(kernel, outputs, inputs, groups, 1, channels, outputs)
+        return Filters(kernel, inputs, outputs, groups, channels, 1, outputs)
 
     def panels(self, lanes: int) -> int:
         return self.groups * divide_up(self.columns, 2 * lanes)
 
-    def cycles(self, rows: int, taps: int, lanes: int) -> float:
-        vectors = self.groups * divide_up(self.columns, lanes)
-        return rows * vectors * (taps * self.depth / 2 + 2)
+    def cycles(self, rows: int, steps: int, tuning: Tuning) -> float:
+        vectors = self.groups * divide_up(self.columns, tuning.lanes)
+        return rows * vectors * (steps * tuning.cycles.multiply_add + tuning.cycles.product_row)
 
     def slack(self, lanes: int) -> int:
         return lanes if self.depthwise and self.columns % lanes else 0
 
-    def fields(self, frame: Frame, reaches: Reaches) -> dict[str, Any]:
-        steps = frame.steps(reaches, self.depth)
-        sizes = {"columns": self.columns, "groups": self.groups, "group_inputs": self.depth}
-        return {**sizes, "steps": table(steps), "depth": steps.size}
+    def starts(self, copies: Array, stride: int) -> Array:
+        """Where each group of each copy starts, if groups lie `stride` apart."""
+        return geometry.product([copies, np.arange(self.groups)], [1, stride])
 
-    def can_slide(self, x: Buffer, y: Buffer, window: ops.Window) -> bool:
+    @property
+    def direct_kernel(self) -> str:
+        return "depthwise" if self.depthwise else "conv"
+
+
+# ---- Choosing
+
+
+def choose(filters: Filters, x: Buffer, y: Buffer, window: ops.Window, tuning: Tuning) -> str:
+    """The fastest kernel from `x` to `y`. Its weight gradient's has the same name and "_grad"."""
+    if filters.depthwise:
         same = x.shape == y.shape and x.shape[1] == 1 and window == ops.Window(before=(0, 1, 1))
-        return self.depthwise and self.kernel == (1, 3, 3) and same
-
-    def fit_twice(self, origins: Array, lanes: int) -> bool:
-        """Whether one vector can hold two rows, whose windows start at neighbouring floats."""
-        are_neighbours = bool((origins[1::2] - origins[::2] == 1).all())
-        return are_neighbours and self.groups == 1 and 2 * self.columns <= lanes
-
-    def suit_winograd(self, y: Buffer, window: ops.Window, lanes: int) -> bool:
-        plain = self.groups == 1 and not self.depthwise and window[:2] == ops.Window()[:2]
-        return plain and winograd.pays(self.kernel, y.shape[1:4], self.depth, self.columns, lanes)
+        return "depthwise3x3" if same and filters.kernel == (1, 3, 3) else "depthwise"
+    plain = filters.groups == 1 and window[:2] == ops.Window()[:2]
+    sizes = filters.kernel, y.shape[1:4], filters.depth, filters.columns
+    return "winograd" if plain and winograd.pays(*sizes, tuning) else "conv"
 
 
 def pools_in_registers(conv: ops.Conv, pool: ops.Pool, tuning: Tuning) -> bool:
-    filters = Filters.of(conv.weights, conv.groups)
-    if pool.reducer != "max" or pool.x.shape != conv.y.shape or filters.depthwise:
+    if pool.reducer != "max" or pool.x.shape != conv.y.shape:
         return False
-    direct = not filters.suit_winograd(conv.y, conv.window, tuning.lanes)
-    return direct and geometry.small_windows(pool.tables) is not None
+    kernel = choose(Filters.of(conv.weights, conv.groups), conv.x, conv.y, conv.window, tuning)
+    return kernel == "conv" and geometry.small_windows(pool.tables) is not None
+
+
+def _choose_pooled(filters: Filters, origins: Array, lanes: int) -> str:
+    """`origins` has a row for each window of the pool."""
+    if origins.shape[1] == 2:
+        return "conv_pool2"
+    # One vector can hold two outputs that read neighbouring floats.
+    are_neighbours = (origins[:, 1::2] - origins[:, ::2] == 1).all()
+    fits_twice = filters.groups == 1 and 2 * filters.columns <= lanes
+    return "conv_pool4_narrow" if are_neighbours and fits_twice else "conv_pool4"
+
+
+def sums_whole_batch(emitter: Emitter, dweights: Buffer, rows: int) -> bool:
+    """Whether to share a weight gradient out by weights, rather than by groups of samples."""
+    few_rows = rows * emitter.group_size < emitter.tuning.rows_per_copy
+    return few_rows or dweights.size * emitter.groups > emitter.tuning.copies_elements
+
+
+def _takes_whole_batch(emitter: Emitter, filters: Filters, rows: int) -> bool:
+    """Likewise for a product."""
+    weights = math.prod(filters.kernel) * filters.depth * filters.columns * filters.groups
+    few_rows = rows * emitter.group_size < emitter.tuning.few_rows
+    return few_rows and weights > emitter.tuning.large_weights
+
+
+# ---- Emitting
 
 
 def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
@@ -93,102 +117,115 @@ def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
         phases = geometry.backward_reaches(y.shape[1:4], filters.kernel, op.window)
     if fused.norm:
         scale, bias = fold_norm(emitter, fused.norm, bias)
-    packed = [_pack(emitter, op.weights, filters, reaches, scale) for reaches in phases]
-    shared = {"bias": bias, "y": fused.y, "epilogue": fused.epilogue.fields()}
-    rows = math.prod(y.shape[1:4])
-    whole = op.weights.size > LARGE_WEIGHTS and rows * group_size(emitter.batch) < 24
+    kernel = choose(filters, x, y, op.window, emitter.tuning) if fast else filters.direct_kernel
 
-    if fast and filters.suit_winograd(y, op.window, emitter.lanes):
-        winograd.convolve(emitter, x, y.shape[1:], phases[0], {**shared, "packed": packed[0]})
-        return
-    if fast and filters.can_slide(x, y, op.window):
-        _slide(emitter, "depthwise3x3", x, {**shared, "packed": packed[0]}, parts=x.shape[2] // 4)
-        return
     frame = Frame.around(x.shape[1:], phases, filters.slack(emitter.lanes))
-    for reaches, weights in zip(phases, packed, strict=True):
-        fields = {**shared, **filters.fields(frame, reaches), "packed": weights}
-        origins, outs = frame.origins(reaches), geometry.positions(reaches, y.shape[1:])
-        kernel, cells = "depthwise" if filters.depthwise else "conv", None
-        if fused.pool and (windows := geometry.small_windows(fused.pool.tables)) is not None:
-            size, cells, fields["indices"] = windows.shape[1], windows.ravel(), fused.pool.indices
-            origins, outs = origins[cells], np.arange(cells.size) // size * y.shape[-1]
-            narrow = size == 4 and filters.fit_twice(origins, emitter.lanes)
-            kernel = f"conv_pool{size}{'_narrow' * narrow}"
-        fields["x"] = frame.fill(emitter, x)
-        out_stride = emitter.per_sample(fused.y)
-        fields["rows"] = geometry.rows(emitter, origins, frame.size, outs, out_stride, cells)
-        cycles = filters.cycles(origins.size, fields["depth"] // filters.depth, emitter.lanes)
-        parts = max(origins.size // 24, filters.panels(emitter.lanes))
-        emitter.call(kernel, "Conv", "y indices", fields, cycles=cycles, parts=parts, whole=whole)
+    for reaches in phases:  # Several only with a stride, which only the direct kernels take.
+        fields = {"bias": bias, "y": fused.y, "epilogue": fused.epilogue.fields()}
+        fields["packed"] = _pack(emitter, op.weights, filters, reaches, scale)
+        if kernel == "winograd":
+            winograd.convolve(emitter, x, y.shape[1:], reaches, fields)
+        elif kernel == "depthwise3x3":
+            _slide(emitter, kernel, x, fields, parts=x.shape[2] // emitter.tuning.lines_per_part)
+        else:
+            fields["x"] = frame.fill(emitter, x)
+            _multiply(emitter, filters, frame, reaches, y.shape[1:], fused.pool, fields)
+
+
+def _multiply(
+    emitter: Emitter,
+    filters: Filters,
+    frame: Frame,
+    reaches: Reaches,
+    outputs: Shape,
+    pool: ops.Pool | None,
+    fields: dict[str, Any],
+) -> None:
+    """The direct kernels, whose rows are the outputs or else the cells of a pool's windows."""
+    origins, outs = frame.origins(reaches), geometry.positions(reaches, outputs)
+    kernel, cells = filters.direct_kernel, None
+    if pool and (windows := geometry.small_windows(pool.tables)) is not None:
+        kernel, cells = _choose_pooled(filters, origins[windows], emitter.lanes), windows.ravel()
+        origins, outs = origins[cells], np.arange(cells.size) // windows.shape[1] * outputs[-1]
+        fields["indices"] = pool.indices
+    out_stride = emitter.per_sample(fields["y"])
+    fields["rows"] = geometry.rows(emitter, origins, frame.size, outs, out_stride, cells)
+
+    # C takes each copy of the reaches for more groups.
+    x_moves = geometry.copies(reaches, "origins", frame.shape)
+    y_moves = geometry.copies(reaches, "positions", outputs)
+    starts = [filters.starts(x_moves, filters.depth), filters.starts(y_moves, filters.columns)]
+    steps, groups = frame.steps(reaches, filters.depth), starts[0].size
+    fields.update(steps=table(steps), depth=steps.size, columns=filters.columns)
+    fields.update(groups=groups, group_starts=table(np.stack(starts, axis=1)))
+
+    copies = x_moves.size
+    cycles = copies * filters.cycles(origins.size, steps.size, emitter.tuning)
+    parts = max(
+        origins.size // emitter.tuning.rows_per_part, copies * filters.panels(emitter.lanes)
+    )
+    whole = _takes_whole_batch(emitter, filters, math.prod(outputs[:3]))
+    emitter.call(kernel, "Conv", "y indices", fields, cycles=cycles, parts=parts, whole=whole)
 
 
 def weight_gradient(emitter: Emitter, op: ops.ConvGradWeights, fast: bool) -> None:
-    filters, lanes = Filters.of(op.dweights, op.groups), emitter.lanes
+    filters, tuning = Filters.of(op.dweights, op.groups), emitter.tuning
+    kernel = choose(filters, op.x, op.dy, op.window, tuning) if fast else filters.direct_kernel
+    whole = sums_whole_batch(emitter, op.dweights, math.prod(op.dy.shape[1:4]))
+
     reaches = geometry.forward_reaches(op.dy.shape[1:4], filters.kernel, op.window)
-    rows = math.prod(op.dy.shape[1:4])
-    whole = sums_whole_batch(emitter, op.dweights, rows)
     partial = emitter.partial(op.dweights, whole)
-    if fast and filters.suit_winograd(op.dy, op.window, lanes):
+    if kernel == "winograd":
         winograd.weight_gradient(emitter, op, reaches, partial, whole)
-    elif fast and filters.can_slide(op.x, op.dy, op.window):
+    elif kernel == "depthwise3x3":
         _slide(emitter, "depthwise3x3_grad", op.x, {"dy": op.dy, "y": partial}, whole=whole)
     else:
-        frame = Frame.around(op.x.shape[1:], [reaches], filters.slack(lanes))
-        outs = geometry.positions(reaches, op.dy.shape[1:])
-        fields = {
-            **filters.fields(frame, reaches),
-            "x": frame.fill(emitter, op.x),
-            "dy": op.dy,
-            "dweights": partial,
-            "rows": geometry.rows(
-                emitter, frame.origins(reaches), frame.size, outs, emitter.per_sample(op.dy)
-            ),
-        }
-        kernel = "depthwise_grad" if filters.depthwise else "conv_grad"
-        cycles = filters.cycles(rows, math.prod(filters.kernel), lanes)
-        parts = max(fields["depth"] // 16, filters.panels(lanes))
-        emitter.call(
-            kernel, "ConvGrad", "dweights", fields, cycles=cycles, parts=parts, whole=whole
-        )
+        _sum_products(emitter, op, filters, reaches, partial, whole)
     emitter.add_up(partial, op.dweights)
     if op.dbias:
         sum_channels(emitter, op.dy, op.dbias)
 
 
-def sums_whole_batch(emitter: Emitter, dweights: Buffer, rows: int) -> bool:
-    """Whether to share a weight gradient out by weights, rather than by groups of samples."""
-    few_rows = rows * group_size(emitter.batch) < ROWS_PER_COPY
-    return few_rows or dweights.size * emitter.groups > COPIES_ELEMENTS
+def _sum_products(
+    emitter: Emitter,
+    op: ops.ConvGradWeights,
+    filters: Filters,
+    reaches: Reaches,
+    dweights: Buffer,
+    whole: bool,
+) -> None:
+    frame = Frame.around(op.x.shape[1:], [reaches], filters.slack(emitter.lanes))
+    origins, outs = frame.origins(reaches), geometry.positions(reaches, op.dy.shape[1:])
+    rows = geometry.rows(emitter, origins, frame.size, outs, emitter.per_sample(op.dy))
+    steps = frame.steps(reaches, filters.depth)
+    fields = {"x": frame.fill(emitter, op.x), "dy": op.dy, "dweights": dweights, "rows": rows}
+    fields.update(steps=table(steps), depth=steps.size, columns=filters.columns)
+    fields.update(groups=filters.groups, group_inputs=filters.depth)
+    cycles = filters.cycles(origins.size, steps.size, emitter.tuning)
+    parts = max(steps.size // emitter.tuning.steps_per_part, filters.panels(emitter.lanes))
+    kernel = f"{filters.direct_kernel}_grad"
+    emitter.call(kernel, "ConvGrad", "dweights", fields, cycles=cycles, parts=parts, whole=whole)
 
 
 def _slide(emitter: Emitter, kernel: str, x: Buffer, fields: dict[str, Any], **how: Any) -> None:
     height, width, channels = x.shape[2:]
     zeros = Buffer.constant(np.zeros(width * channels, np.float32))
     fields.update(x=x, zeros=zeros, height=height, width=width, channels=channels)
-    emitter.call(kernel, "Depthwise", "y", fields, cycles=7 * emitter.vectors(x), **how)
+    cycles = emitter.cycles.depthwise3x3 * emitter.vectors(x)
+    emitter.call(kernel, "Depthwise", "y", fields, cycles=cycles, **how)
 
 
 def _pack(
     emitter: Emitter, weights: Buffer, filters: Filters, reaches: Reaches, scale: Buffer | None
 ) -> Buffer:
     taps = geometry.product([reach.taps for reach in reaches], row_major_strides(weights.shape))
-    width = filters.groups * round_up(filters.columns, 2 * emitter.lanes)
-    packed = temporary(taps.size * filters.depth * width)
-    fields = {
-        "source": weights,
-        "scale": scale,
-        "packed": packed,
-        "taps": table(taps),
-        "tap_count": taps.size,
-        "depth": filters.depth,
-        "columns": filters.columns,
-        "groups": filters.groups,
-        **dict(
-            zip(("depth_stride", "column_stride", "group_stride"), filters.strides, strict=True)
-        ),
-    }
-    cycles = packed.size * (0.4 if filters.strides[1] == 1 else 1.5)
-    emitter.call(
-        "pack", "Pack", "packed", fields, cycles=cycles, parts=filters.panels(emitter.lanes)
-    )
+    starts = filters.starts(geometry.copies(reaches, "taps", weights.shape), filters.group_stride)
+    panels = starts.size * divide_up(filters.columns, 2 * emitter.lanes)
+    packed = temporary(panels * taps.size * filters.depth * 2 * emitter.lanes)
+    fields = {"source": weights, "scale": scale, "packed": packed, "tap_count": taps.size}
+    fields.update(taps=table(taps), group_starts=table(starts), groups=starts.size)
+    fields.update(depth=filters.depth, depth_stride=filters.depth_stride)
+    fields.update(columns=filters.columns, column_stride=filters.column_stride)
+    cost = emitter.cycles.pack if filters.column_stride == 1 else emitter.cycles.transposing_pack
+    emitter.call("pack", "Pack", "packed", fields, cycles=cost * packed.size, parts=panels)
     return packed

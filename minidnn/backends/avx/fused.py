@@ -20,7 +20,7 @@ class Epilogue:
     limits: tuple[float, float] | None = None
 
     def fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"addend": self.addend, "gate": self.gate}
+        fields: dict[str, Any] = {"addend": self.addend, "clamped": self.gate}
         if self.limits:
             fields.update(clamps=1, low=self.limits[0], high=self.limits[1])
         return {name: value for name, value in fields.items() if value is not None}

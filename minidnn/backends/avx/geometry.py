@@ -20,22 +20,29 @@ from minidnn.errors import BackendError
 from minidnn.ir.tables import Connections
 from minidnn.ops import Window
 
-# Tables list several samples when one has few rows, so that tiles can span samples.
-TABLE_ROWS = 384
-TABLE_ELEMENTS = 1 << 24
 MAX_FRAME = 1 << 30  # Offsets are 32-bit.
 
 
 class Reach(NamedTuple):
-    """Along one axis, output positions[i] reads origins[i] + shifts[j] through tap taps[j]."""
+    """Along one axis, output positions[i] reads origins[i] + shifts[j] through tap taps[j].
+
+    The same pattern holds once for each of `copies`, whose rows move (positions, origins, taps).
+    """
 
     positions: Array
     origins: Array
     taps: Array
     shifts: Array
+    copies: Array = np.zeros((1, 3), int)
 
     def at(self, index: Any) -> Reach:
         return self._replace(positions=self.positions[index], origins=self.origins[index])
+
+    def ends(self) -> tuple[int, int]:
+        """The first and the last input that it reads."""
+        moves = self.copies[:, 1]
+        last = self.origins.max() + moves.max() + self.shifts.max()
+        return int(self.origins.min() + moves.min()), int(last)
 
 
 Reaches = Sequence[Reach]
@@ -51,7 +58,10 @@ def forward_reaches(outputs: Shape, kernel: Shape, window: Window) -> Reaches:
 
 
 def backward_reaches(inputs: Shape, kernel: Shape, window: Window) -> list[Reaches]:
-    """The data gradient as convolutions of dy: one for each set of taps that a stride leaves."""
+    """The data gradient as convolutions of dy: a stride leaves one phase for each set of taps.
+
+    Phases of one size are copies of each other, so that a stride of any length gives only a few.
+    """
     return list(itertools.product(*map(_phases, inputs, kernel, *window)))
 
 
@@ -60,11 +70,16 @@ def _phases(length: int, kernel: int, stride: int, dilation: int, before: int) -
     for tap in reversed(range(kernel)):
         taps_of[(tap * dilation - before) % stride].append(tap)
     positions = np.arange(length)
-    for residue, listed in taps_of.items():
-        own, taps = positions[residue::stride], np.array(listed)
+    alike: dict[tuple[int, int], list[Reach]] = defaultdict(list)
+    for residue in sorted(taps_of):
+        own, taps = positions[residue::stride], np.array(taps_of[residue])
         shifts = (residue + before - taps * dilation) // stride
         if own.size:
-            yield Reach(own, own // stride + shifts[0], taps, shifts - shifts[0])
+            phase = Reach(own, own // stride + shifts[0], taps, shifts - shifts[0])
+            alike[own.size, taps.size].append(phase)
+    for phases in alike.values():
+        starts = np.array([(own.positions[0], own.origins[0], own.taps[0]) for own in phases])
+        yield phases[0]._replace(copies=starts - starts[0])
     unread = positions[~np.isin(positions % stride, list(taps_of))]
     if unread.size:
         yield Reach(unread, np.zeros_like(unread), positions[:0], positions[:0])
@@ -90,10 +105,9 @@ class Frame(NamedTuple):
         before, shape = [], []
         for length, reaches in zip(inner, zip(*all_reaches, strict=True), strict=False):
             reading = [reach for reach in reaches if reach.taps.size]
-            first = min([0, *(int(reach.origins.min()) for reach in reading)])
-            stops = (int(reach.origins.max() + reach.shifts.max()) + 1 for reach in reading)
-            before.append(-first)
-            shape.append(max([length, *stops]) - first)
+            ends = [0, length - 1, *(end for reach in reading for end in reach.ends())]
+            before.append(-min(ends))
+            shape.append(max(ends) - min(ends) + 1)
         size = math.prod(shape) * inner[-1] + slack
         size = size if size == math.prod(inner) else round_up(size, 16)
         if size > MAX_FRAME:
@@ -133,14 +147,20 @@ class Frame(NamedTuple):
                 for name, (depth, height, width, *_) in sizes.items()
             }
             fields.update(x=x, y=y, y_stride=self.size)
-            how = {"cycles": 2 * emitter.vectors(y), "parts": math.prod(self.inner[:2])}
-            emitter.call("pad", "Pad", "y", fields, **how, cheap=True)
+            cycles, parts = emitter.cycles.pad * emitter.vectors(y), math.prod(self.inner[:2])
+            emitter.call("pad", "Pad", "y", fields, cycles=cycles, parts=parts, cheap=True)
         return emitter.padded[x.identity, self]
 
 
 def positions(reaches: Reaches, shape: Shape) -> Array:
     """The offsets of the outputs in a sample of `shape`."""
     return product([reach.positions for reach in reaches], row_major_strides(shape))
+
+
+def copies(reaches: Reaches, moved: str, shape: Shape) -> Array:
+    """How far each copy of the reaches moves their positions, origins or taps in `shape`."""
+    column = ("positions", "origins", "taps").index(moved)
+    return product([reach.copies[:, column] for reach in reaches], row_major_strides(shape))
 
 
 def small_windows(tables: Buffer, sizes: Sequence[int] = (2, 4)) -> Array | None:
@@ -166,11 +186,12 @@ def rows(
     outs: Array,
     out_stride: int,
     extra: Array | None = None,
-    least: int = TABLE_ROWS,
 ) -> dict[str, Any]:
     """The C struct Rows."""
-    fitting = max(TABLE_ELEMENTS // max(in_stride, out_stride), 1)
-    samples = np.arange(min(divide_up(least, origins.size), emitter.batch, fitting))
+    fitting = max(emitter.tuning.table_elements // max(in_stride, out_stride), 1)
+    samples = np.arange(
+        min(divide_up(emitter.tuning.table_rows, origins.size), emitter.batch, fitting)
+    )
     fields = {
         "in": table(product([samples, origins], [in_stride, 1])),
         "out": table(product([samples, outs], [out_stride, 1])),

@@ -19,7 +19,6 @@ from minidnn.buffers import Array, Buffer, row_major_strides
 
 # As in sparse.h, with the structs' sizes in floats.
 RUN, WINNERS_SIZE, WINS_SIZE = 16, 1 + 2 * 64, 4
-QUAD_BLOCK = 128
 
 
 def sparse_gradient(emitter: Emitter, op: SparseGrad) -> None:
@@ -27,8 +26,7 @@ def sparse_gradient(emitter: Emitter, op: SparseGrad) -> None:
         _data_gradient(emitter, op, op.conv)
         return
     quads = geometry.small_windows(op.tables, sizes=[4])
-    # Quads need a shuffle within vectors, which only the wide variants have.
-    suits_quads = op.conv.x.shape[-1] <= 3 and emitter.lanes >= 8
+    suits_quads = op.conv.x.shape[-1] <= emitter.tuning.quad_inputs
     if suits_quads and quads is not None and _are_alike(quads, op.conv.dy):
         _quad_weight_gradient(emitter, op, op.conv, quads)
     else:
@@ -49,7 +47,8 @@ class _Runs:
         runs = geometry.product(shifts, (*self.frame.strides[:2], 1))
         origins = self.frame.origins(reaches)
         self.pixels, self.size = origins.size, self.filters * runs.size * RUN
-        self.cycles = windows * (self.size / emitter.lanes / 2 + 3 * self.filters)
+        products = self.size / emitter.lanes * emitter.cycles.multiply_add
+        self.cycles = windows * (products + emitter.cycles.sparse_winner * self.filters)
         self.layout = {
             "rows": math.prod(kernel[:2]),
             "row_length": row_length,
@@ -72,9 +71,8 @@ def _data_gradient(emitter: Emitter, op: SparseGrad, conv: ops.ConvGradData) -> 
     runs = _Runs(emitter, op, conv.dx, conv.weights)
     frame, packed = runs.frame, temporary(runs.size)
     pack = {**runs.layout, "source": conv.weights, "target": packed}
-    emitter.call(
-        "sparse_pack", "SparseLayout", "target", pack, cycles=2 * runs.size, parts=runs.filters
-    )
+    cycles = emitter.cycles.sparse_pack * runs.size
+    emitter.call("sparse_pack", "SparseLayout", "target", pack, cycles=cycles, parts=runs.filters)
     framed = conv.dx if frame.is_bare else emitter.batched(frame.size)
     runs.fields.update(source=packed, target=framed, scratch=scratch(WINS_SIZE * runs.pixels))
     emitter.call("sparse_grad_data", "Sparse", "target", runs.fields, cycles=runs.cycles)
@@ -95,7 +93,8 @@ def _weight_gradient(emitter: Emitter, op: SparseGrad, conv: ops.ConvGradWeights
 
     copies = sums.storage.size // runs.size
     unpack = {**runs.layout, "source": sums, "target": conv.dweights, "copies": copies}
-    how = {"cycles": runs.size * (2 + copies / 3), "parts": max(runs.filters // RUN, 1)}
+    cost = emitter.cycles.sparse_unpack + copies * emitter.cycles.sparse_copy
+    how = {"cycles": cost * runs.size, "parts": max(runs.filters // RUN, 1)}
     emitter.call("sparse_unpack", "SparseLayout", "target", unpack, **how)
 
 
@@ -112,7 +111,8 @@ def _quad_weight_gradient(
     reaches = geometry.forward_reaches(conv.dy.shape[1:4], conv.dweights.shape[:3], conv.window)
     frame = Frame.around(conv.x.shape[1:], [reaches])
     origins, steps = frame.origins(reaches)[quads], frame.steps(reaches, conv.x.shape[-1])
-    blocks = np.split(origins[:, 0], range(QUAD_BLOCK, len(quads), QUAD_BLOCK))
+    block = emitter.tuning.quad_block
+    blocks = np.split(origins[:, 0], range(block, len(quads), block))
     span = int(max(map(np.ptp, blocks)) + steps[-1] + 1)
     partial = emitter.partial(conv.dweights)
     fields = {
@@ -123,15 +123,15 @@ def _quad_weight_gradient(
         "steps": table(steps),
         "corners": table(quads[:, 0]),
         "origins": table(origins[:, 0]),
-        "scratch": scratch(4 * (QUAD_BLOCK * emitter.lanes + span)),
+        "scratch": scratch(4 * (block * emitter.lanes + span)),
         "cells": (quads[0] - quads[0, 0]).tolist(),
         "shifts": (origins[0] - origins[0, 0]).tolist(),
         "depth": steps.size,
         "filters": op.dy.shape[-1],
         "windows": len(quads),
-        "block": QUAD_BLOCK,
+        "block": block,
         "in_stride": frame.size,
     }
-    cycles = len(quads) * conv.dweights.size / emitter.lanes
+    cycles = emitter.cycles.quad * len(quads) * conv.dweights.size / emitter.lanes
     emitter.call("quad_grad_weights", "Quad", "dweights", fields, cycles=cycles)
     emitter.add_up(partial, conv.dweights)

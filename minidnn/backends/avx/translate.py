@@ -16,8 +16,6 @@ from minidnn.backends.avx.sparse import sparse_gradient
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer
 
-INSPECTED_PER_SLOT = 1 << 15
-
 
 def translate(program: ops.Program, tuning: Tuning, fast: bool) -> list[Step]:
     """Without `fast` there is no fusion and no Winograd: one plain kernel for each op."""
@@ -54,7 +52,7 @@ def _pool(emitter: Emitter, op: ops.Pool | ops.PoolGrad) -> None:
         kernel, writes, source, target = "pool_grad", "target", op.dy, op.dx
         fields.update(x=op.x, y=op.y)
     fields.update(source=source, target=target, channels=target.shape[-1])
-    cycles = 4 * (emitter.vectors(source) + emitter.vectors(target))
+    cycles = emitter.cycles.pool * (emitter.vectors(source) + emitter.vectors(target))
     parts = target.shape[1] * target.shape[2]
     emitter.call(kernel, "Pool", writes, fields, cycles=cycles, parts=parts)
 
@@ -63,7 +61,8 @@ def _index(emitter: Emitter, op: ops.Gather | ops.Scatter) -> None:
     kernel, plane = ("gather", op.x) if isinstance(op, ops.Gather) else ("scatter", op.y)
     fields = _same(op, "x y indices")
     fields.update(indexed=op.indices.shape[1], positions=plane.shape[1], channels=plane.shape[2])
-    emitter.call(kernel, "Index", "y", fields, cycles=2 * emitter.per_sample(op.indices))
+    cycles = emitter.cycles.index * emitter.per_sample(op.indices)
+    emitter.call(kernel, "Index", "y", fields, cycles=cycles)
 
 
 def _operands(op: Any) -> dict[str, Buffer]:
@@ -75,35 +74,36 @@ def _map(emitter: Emitter, op: ops.Map | ops.MapGrad) -> None:
     size = emitter.per_sample(op.writes[0])
     fields = {**_operands(op), **_same(op, "a b"), "size": size}
     fields["function"] = f"MAP_{op.function.upper()}"
-    cycles = (
-        size
-        / emitter.lanes
-        * (2 if op.function in ("relu", "affine", "clip", "leaky_relu") else 15)
-    )
-    emitter.call("map", "Map", "y", fields, cycles=cycles, parts=size)
+    is_linear = op.function in ("relu", "affine", "clip", "leaky_relu")
+    cost = emitter.cycles.linear_map if is_linear else emitter.cycles.curved_map
+    emitter.call("map", "Map", "y", fields, cycles=cost * size / emitter.lanes, parts=size)
 
 
 def _softmax(emitter: Emitter, op: ops.Softmax | ops.SoftmaxGrad) -> None:
     size, channels = emitter.per_sample(op.y), op.y.shape[-1]
     fields = {**_operands(op), "rows": size // channels, "channels": channels}
-    emitter.call("softmax", "Softmax", "y", fields, cycles=20 * size, parts=size // channels)
+    cycles = emitter.cycles.softmax * size
+    emitter.call("softmax", "Softmax", "y", fields, cycles=cycles, parts=size // channels)
 
 
 def _fill(emitter: Emitter, op: ops.Fill) -> None:
     size = emitter.per_sample(op.y)
-    emitter.call("fill", "Fill", "y", {"y": op.y, "size": size}, cycles=size / 4, parts=size)
+    cycles = emitter.cycles.fill * size
+    emitter.call("fill", "Fill", "y", {"y": op.y, "size": size}, cycles=cycles, parts=size)
 
 
 def _dropout(emitter: Emitter, op: ops.Dropout) -> None:
     fields = {**_same(op, "x y random stream"), "size": emitter.per_sample(op.x)}
     fields.update(threshold=int(op.rate * 2**32), scale=1 / (1 - op.rate))
-    emitter.call("dropout", "Dropout", "y", fields, cycles=5 * emitter.vectors(op.x))
+    cycles = emitter.cycles.dropout * emitter.vectors(op.x)
+    emitter.call("dropout", "Dropout", "y", fields, cycles=cycles)
 
 
 def _jitter(emitter: Emitter, op: ops.Jitter) -> None:
     fields = _same(op, "x y random stream flip reach inverse")
     fields.update(zip(("height", "width", "channels"), op.x.shape[1:], strict=True))
-    emitter.call("jitter", "Jitter", "y", fields, cycles=2 * emitter.per_sample(op.x))
+    cycles = emitter.cycles.jitter * emitter.per_sample(op.x)
+    emitter.call("jitter", "Jitter", "y", fields, cycles=cycles)
 
 
 def _fractional_tables(emitter: Emitter, op: ops.FractionalTables) -> None:
@@ -116,15 +116,17 @@ def _loss(emitter: Emitter, op: ops.Loss) -> None:
     fields["labels" if op.target.dtype == np.int32 else "target"] = op.target
     fields.update(function=f"LOSS_{op.function.upper()}", floor=ops.PROBABILITY_FLOOR)
     fields.update(rows=op.y.shape[1], channels=op.y.shape[2])
-    emitter.call("loss", "Loss", "scores dy", fields, cycles=30 * emitter.per_sample(op.y))
+    cycles = emitter.cycles.loss * emitter.per_sample(op.y)
+    emitter.call("loss", "Loss", "scores dy", fields, cycles=cycles)
 
 
 def _guard(emitter: Emitter, op: ops.Guard) -> None:
-    slots = max(divide_up(op.gradients.size, INSPECTED_PER_SLOT), 1)
+    slots = max(divide_up(op.gradients.size, emitter.tuning.inspected_per_part), 1)
     findings = temporary(slots + len(op.scores), np.float64)
     fields = {"values": op.gradients, "size": op.gradients.size, "stride": 1, "slots": slots}
     fields.update(findings=findings.part(0, (slots,)), measures=op.factor is not None)
-    emitter.call("inspect", "Inspect", "findings", fields, cycles=op.gradients.size, parts=slots)
+    cycles = emitter.cycles.inspect * op.gradients.size
+    emitter.call("inspect", "Inspect", "findings", fields, cycles=cycles, parts=slots)
     for index, scores in enumerate(op.scores):
         fields = {"values": scores, "size": scores.shape[0], "stride": 2, "slots": 1}
         fields["findings"] = findings.part(slots + index, (1,))
@@ -139,7 +141,7 @@ def _update(emitter: Emitter, op: ops.Update) -> None:
         **op.rule._asdict(),
     }
     fields.update(rule=f"RULE_{fields.pop('name').upper()}", size=op.weights.size)
-    how = {"cycles": 2 * op.weights.size, "parts": op.weights.size}
+    how = {"cycles": emitter.cycles.update * op.weights.size, "parts": op.weights.size}
     emitter.call("update", "Update", "weights first second health", fields, **how)
 
 

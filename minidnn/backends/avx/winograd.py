@@ -11,28 +11,33 @@ from minidnn import ops
 from minidnn.backends.avx import geometry
 from minidnn.backends.avx.calls import Emitter, divide_up, round_up, scratch, temporary
 from minidnn.backends.avx.geometry import Frame, Reaches
+from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Shape
 
 SPAN, PLANES = 6, 36
 # As in winograd.h.
 PLANE_GAP, CHANNEL_BLOCK = 16, 16
-# Tiles transformed at once. The gradient sums over them, so it wants more.
-BLOCK, GRAD_BLOCK = 18, 64
 
 
-def _cycles(tiles: int, inputs: int, columns: int, lanes: int) -> float:
-    in_vectors, out_vectors = divide_up(inputs, lanes), divide_up(columns, lanes)
-    return tiles * (PLANES * out_vectors * (inputs / 2 + 1.5) + 100 * in_vectors + 70 * out_vectors)
+def _cycles(tiles: int, inputs: int, columns: int, tuning: Tuning) -> float:
+    ins, outs, cost = (
+        divide_up(inputs, tuning.lanes),
+        divide_up(columns, tuning.lanes),
+        tuning.cycles,
+    )
+    products = PLANES * outs * (inputs * cost.multiply_add + cost.winograd_plane)
+    return tiles * (products + cost.winograd_in * ins + cost.winograd_out * outs)
 
 
-def pays(kernel: Shape, outputs: Shape, inputs: int, columns: int, lanes: int) -> bool:
+def pays(kernel: Shape, outputs: Shape, inputs: int, columns: int, tuning: Tuning) -> bool:
     """By a model of their cycles. It ignores the batch, so that results do not vary with it."""
-    if kernel not in ((1, 3, 3), (1, 5, 5)) or inputs < 8:
+    if kernel not in ((1, 3, 3), (1, 5, 5)) or inputs < tuning.winograd_inputs:
         return False
     size = SPAN + 1 - kernel[1]
     tiles = outputs[0] * divide_up(outputs[1], size) * divide_up(outputs[2], size)
-    direct = math.prod(outputs) * math.prod(kernel) * inputs * divide_up(columns, lanes) / 2
-    return tiles >= 4 and 1.15 * _cycles(tiles, inputs, columns, lanes) < direct
+    products = math.prod(outputs) * math.prod(kernel) * inputs * divide_up(columns, tuning.lanes)
+    ours = tuning.winograd_margin * _cycles(tiles, inputs, columns, tuning)
+    return tiles >= tuning.winograd_tiles and ours < products * tuning.cycles.multiply_add
 
 
 class _Tiling(NamedTuple):
@@ -64,8 +69,8 @@ def _tile(emitter: Emitter, x: Buffer, outputs: Shape, reaches: Reaches) -> _Til
         "in_width": frame.shape[2],
         "out_width": outputs[2],
     }
-    cycles, panels = _cycles(origins.size, inputs, columns, lanes), divide_up(columns, 2 * lanes)
-    return _Tiling(fields, cycles, panels)
+    cycles = _cycles(origins.size, inputs, columns, emitter.tuning)
+    return _Tiling(fields, cycles, divide_up(columns, 2 * lanes))
 
 
 def _scratch(lanes: int, inputs: int, tiles: int, gradient_tiles: int, product_rows: int) -> Buffer:
@@ -80,20 +85,15 @@ def convolve(
     transformed = temporary(tiling.panels * PLANES * (x.shape[-1] * 2 * emitter.lanes + PLANE_GAP))
     sizes = {name: tiling.fields[name] for name in ("kernel", "inputs", "columns")}
     pack = {**sizes, "packed": fields["packed"], "transformed": transformed}
-    cycles = 3 * emitter.vectors(transformed)
+    cycles = emitter.cycles.winograd_pack * emitter.vectors(transformed)
     emitter.call(
         "winograd_pack", "WinogradPack", "transformed", pack, cycles=cycles, parts=tiling.panels
     )
 
-    space = _scratch(emitter.lanes, x.shape[-1], BLOCK, 0, BLOCK)
-    fields = {
-        **fields,
-        **tiling.fields,
-        "transformed": transformed,
-        "scratch": space,
-        "block": BLOCK,
-    }
-    parts = max(tiling.fields["rows"]["per_sample"] // 6, tiling.panels)
+    block = emitter.tuning.winograd_block
+    space = _scratch(emitter.lanes, x.shape[-1], block, 0, block)
+    fields.update(tiling.fields, transformed=transformed, scratch=space, block=block)
+    parts = max(tiling.fields["rows"]["per_sample"] // emitter.tuning.tiles_per_part, tiling.panels)
     emitter.call("winograd", "Winograd", "y", fields, cycles=tiling.cycles, parts=parts)
 
 
@@ -101,14 +101,9 @@ def weight_gradient(
     emitter: Emitter, op: ops.ConvGradWeights, reaches: Reaches, dweights: Buffer, whole: bool
 ) -> None:
     tiling = _tile(emitter, op.x, op.dy.shape[1:], reaches)
-    space = _scratch(emitter.lanes, op.x.shape[-1], GRAD_BLOCK, GRAD_BLOCK, CHANNEL_BLOCK)
-    fields = {
-        **tiling.fields,
-        "dy": op.dy,
-        "dweights": dweights,
-        "scratch": space,
-        "block": GRAD_BLOCK,
-    }
+    block = emitter.tuning.winograd_grad_block
+    space = _scratch(emitter.lanes, op.x.shape[-1], block, block, CHANNEL_BLOCK)
+    fields = {**tiling.fields, "dy": op.dy, "dweights": dweights, "scratch": space, "block": block}
     # Every part transforms all of x, so parts are few.
     how = {"cycles": tiling.cycles, "parts": divide_up(tiling.panels, 2), "whole": whole}
     emitter.call("winograd_grad", "WinogradGrad", "dweights", fields, **how)

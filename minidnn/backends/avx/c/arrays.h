@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel.h"
+#include "arguments/arrays.h"
 
 // A stride of 0 repeats one value along the row.
 INLINE vec load_row(const float *from, ptrdiff_t stride, ptrdiff_t at, ptrdiff_t left) {
@@ -12,7 +13,7 @@ INLINE void strided_row(StridedFunction function, const StridedArguments *s, con
                         const float *b, float *y) {
     int last = s->rank - 1;
     ptrdiff_t length = s->shape[last], a_stride = s->a_strides[last], y_stride = s->y_strides[last];
-    if (function == STRIDED_COPY && (a_stride > 1 || y_stride != 1)) {
+    if (function == STRIDED_COPY && (a_stride < 0 || a_stride > 1 || y_stride != 1)) {
         for (ptrdiff_t at = 0; at < length; at++)
             y[at * y_stride] = a[at * a_stride];
     } else if (function == STRIDED_SUM && y_stride == 0) {

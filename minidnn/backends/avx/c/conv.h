@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tile.h"
+#include "arguments/conv.h"
 
 enum { ROW_BLOCK = 96 }; // Rows that stay in cache while every panel visits them.
 
@@ -11,7 +12,7 @@ KERNEL(pack, PackArguments) {
     for (ptrdiff_t panel = own.start; panel < own.stop; panel++) {
         ptrdiff_t group = panel / panels, column = panel % panels * PANEL;
         int width = (int)least(a->columns - column, PANEL), vectors = panel_vectors(width);
-        const float *source = a->source + group * a->group_stride + column * a->column_stride;
+        const float *source = a->source + a->group_starts[group] + column * a->column_stride;
         float *to = a->packed + panel * depth * PANEL;
         for (int tap = 0; tap < a->tap_count; tap++)
             for (ptrdiff_t k = 0; k < a->depth; k++, to += vectors * LANES) {
@@ -47,7 +48,7 @@ typedef enum { DENSE, DEPTHWISE, PAIRS = 2, QUADS = 4 } ConvKind;
 INLINE void store_tile(int rows, int vectors, Tile tile, const ConvArguments *a, const int *out,
                        ptrdiff_t at, int width) {
     const Epilogue *epilogue = &a->epilogue;
-    if (epilogue->addend || epilogue->gate) {
+    if (epilogue->addend || epilogue->clamped) {
         if (width == vectors * LANES)
             UNROLL for (int r = 0; r < rows; r++)
                 finish(epilogue, vectors, tile[r], at + out[r], LANES, LANES);
@@ -68,6 +69,17 @@ INLINE void store_tile(int rows, int vectors, Tile tile, const ConvArguments *a,
             store_part(y + out[r] + v * LANES, tile[r][v], lanes_of(v, vectors, width));
 }
 
+// The same for the low tiles at the end of a block.
+OUTLINED void store_low_tile(int rows, Tile tile, Epilogue epilogue, float *y, const int *out,
+                             ptrdiff_t at, int width) {
+    for (int r = 0; r < rows; r++)
+        for (int v = 0; v * LANES < width; v++) {
+            vec value = tile[r][v];
+            finish(&epilogue, 1, &value, at + out[r] + v * LANES, 0, width - v * LANES);
+            store_part(y + at + out[r] + v * LANES, value, width - v * LANES);
+        }
+}
+
 // Reduces each window's rows to one, and stores it with the winner's position.
 INLINE void store_pooled(int rows, int vectors, int cells, Tile tile, const ConvArguments *a,
                          ptrdiff_t row, const Panel *panel) {
@@ -78,11 +90,8 @@ INLINE void store_pooled(int rows, int vectors, int cells, Tile tile, const Conv
         if (a->indices) {
             const int *positions = a->rows.extra + row + r;
             ivec winner = splat_int(positions[0]);
-            UNROLL for (int tap = 1; tap < cells; tap++) {
-                vec value = tile[r + tap][v];
-                winner = if_beats(value, best, splat_int(positions[tap]), winner);
-                best = (vec)if_beats(value, best, (ivec)value, (ivec)best);
-            }
+            UNROLL for (int tap = 1; tap < cells; tap++)
+                challenge(&best, &winner, tile[r + tap][v], positions[tap]);
             store_indices(a->indices + at, winner, lanes);
         } else {
             UNROLL for (int tap = 1; tap < cells; tap++) best = larger(best, tile[r + tap][v]);
@@ -106,53 +115,70 @@ INLINE void multiply_depthwise(int rows, int vectors, Tile tile, const ConvArgum
     }
 }
 
-// Computes as many tiles of this height as fit in [*row, stop), but leaves an uneven end alone.
-INLINE void conv_tiles(int rows, int vectors, ConvKind kind, const ConvArguments *a,
-                       const Panel *panel, ptrdiff_t *row, ptrdiff_t stop) {
-    ptrdiff_t at = *row;
-    do {
+INLINE void sum_tile(int rows, int vectors, ConvKind kind, Tile tile, const ConvArguments *a,
+                     const Panel *panel, ptrdiff_t row) {
+    EACH_CELL(r, v)
+        tile[r][v] = panel->bias[v];
+    if (kind == DEPTHWISE) {
+        UNROLL for (int r = 0; r < rows; r++)
+            prefetch_ahead(a->y + panel->at + a->rows.out[row + r]);
+        multiply_depthwise(rows, vectors, tile, a, a->rows.in + row, panel);
+    } else {
+        multiply(rows, vectors, tile, panel->x, a->rows.in + row, a->steps, a->depth, panel->packed,
+                 vectors * LANES);
+    }
+}
+
+INLINE void sum_low_tile(int rows, int vectors, ConvKind kind, Tile spilled, const ConvArguments *a,
+                         const Panel *panel, ptrdiff_t row) {
+    Tile tile;
+    sum_tile(rows, vectors, kind, tile, a, panel, row);
+    spill(rows, vectors, tile, spilled);
+}
+
+INLINE void plain_tiles(int vectors, ConvKind kind, const ConvArguments *a, const Panel *panel,
+                        ptrdiff_t row, ptrdiff_t stop) {
+    int rows = full_height(vectors);
+    for (; stop - row >= (kind == DEPTHWISE ? rows : 2 * rows) || stop - row == rows; row += rows) {
         Tile tile;
-        EACH_CELL(r, v)
-            tile[r][v] = panel->bias[v];
-        UNROLL for (int r = 0; r < rows && kind == DEPTHWISE; r++)
-            prefetch_ahead(a->y + panel->at + a->rows.out[at + r]);
-        if (kind == DEPTHWISE)
-            multiply_depthwise(rows, vectors, tile, a, a->rows.in + at, panel);
-        else
-            multiply(rows, vectors, tile, panel->x, a->rows.in + at, a->steps, a->depth,
-                     panel->packed, vectors * LANES);
-        if (kind >= PAIRS)
-            store_pooled(rows, vectors, kind, tile, a, at, panel);
-        else
-            store_tile(rows, vectors, tile, a, a->rows.out + at, panel->at, panel->width);
-        at += rows;
-    } while (stop - at >= 2 * rows || stop - at == rows);
-    *row = at;
+        sum_tile(rows, vectors, kind, tile, a, panel, row);
+        store_tile(rows, vectors, tile, a, a->rows.out + row, panel->at, panel->width);
+    }
+    for (; row < stop; row += rows) {
+        Tile spilled;
+        if (kind == DEPTHWISE) { // Its sums are so short that the CPU overlaps single rows.
+            rows = 1;
+            sum_low_tile(1, vectors, DEPTHWISE, spilled, a, panel, row);
+        } else {
+            rows = tile_rows(stop - row, vectors);
+            WITH_TILE(sum_low_tile, rows, vectors, DENSE, spilled, a, panel, row)
+        }
+        store_low_tile(rows, spilled, a->epilogue, a->y, a->rows.out + row, panel->at,
+                       panel->width);
+    }
 }
 
 // A tile holds whole windows: as many as fit, and at the end one.
 INLINE void pooled_tiles(int vectors, ConvKind kind, const ConvArguments *a, const Panel *panel,
-                         ptrdiff_t *row, ptrdiff_t stop) {
-    int cells = kind, most = (vectors == 2 ? WIDE_ROWS : MAX_ROWS) / cells * cells;
-    if (most > cells && stop - *row >= most)
-        conv_tiles(most, vectors, kind, a, panel, row, stop);
-    else
-        conv_tiles(cells, vectors, kind, a, panel, row, stop);
+                         ptrdiff_t row, ptrdiff_t stop) {
+    int cells = kind, most = full_height(vectors) / cells * cells;
+    Tile tile;
+    for (; most > cells && row + most <= stop; row += most) {
+        sum_tile(most, vectors, kind, tile, a, panel, row);
+        store_pooled(most, vectors, cells, tile, a, row, panel);
+    }
+    for (; row < stop; row += cells) {
+        sum_tile(cells, vectors, kind, tile, a, panel, row);
+        store_pooled(cells, vectors, cells, tile, a, row, panel);
+    }
 }
 
-INLINE void conv_panel(ConvKind kind, const ConvArguments *a, const Panel *panel, ptrdiff_t row,
-                       ptrdiff_t stop) {
-    int vectors = panel_vectors(panel->width);
-    while (row < stop) {
-        if (kind < PAIRS) {
-            WITH_TILE(conv_tiles, tile_rows(stop - row, vectors), vectors, kind, a, panel, &row,
-                      stop)
-        } else if (vectors == 2) {
-            pooled_tiles(2, kind, a, panel, &row, stop);
-        } else {
-            pooled_tiles(1, kind, a, panel, &row, stop);
-        }
-    }
+INLINE void conv_panel(int vectors, ConvKind kind, const ConvArguments *a, const Panel *panel,
+                       ptrdiff_t row, ptrdiff_t stop) {
+    if (kind == PAIRS || kind == QUADS)
+        pooled_tiles(vectors, kind, a, panel, row, stop);
+    else
+        plain_tiles(vectors, kind, a, panel, row, stop);
 }
 
 INLINE void convolve(ConvKind kind, const ConvArguments *a, const Job *job) {
@@ -164,16 +190,20 @@ INLINE void convolve(ConvKind kind, const ConvArguments *a, const Job *job) {
             for (ptrdiff_t index = own.start; index < own.stop; index++) {
                 ptrdiff_t group = index / panels, column = index % panels * PANEL;
                 ptrdiff_t channel = group * a->columns + column;
+                const int *starts = a->group_starts + 2 * group;
                 Panel panel = {
                     .x = a->x + sample * a->rows.in_stride +
-                         (kind == DEPTHWISE ? column : group * a->group_inputs),
+                         (kind == DEPTHWISE ? starts[0] + column : starts[0]),
                     .packed = a->packed + index * a->depth * PANEL,
-                    .at = sample * a->rows.out_stride + channel,
+                    .at = sample * a->rows.out_stride + starts[1] + column,
                     .width = (int)least(a->columns - column, PANEL),
                 };
                 for (int at = 0; a->bias && at < panel.width; at += LANES)
                     panel.bias[at / LANES] = load_part(a->bias + channel + at, panel.width - at);
-                conv_panel(kind, a, &panel, row, least(row + block, rows.stop));
+                if (panel_vectors(panel.width) == 2)
+                    conv_panel(2, kind, a, &panel, row, least(row + block, rows.stop));
+                else
+                    conv_panel(1, kind, a, &panel, row, least(row + block, rows.stop));
             }
     }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tile.h"
+#include "arguments/conv_grad.h"
 
 enum { PIXEL_BLOCK = 128 }; // Pixels summed in registers before dweights is visited.
 
@@ -18,6 +19,26 @@ INLINE void accumulate(float *to, vec v, int lanes, bool fresh) {
     store_part(to, fresh ? v : v + load_part(to, lanes), lanes);
 }
 
+OUTLINED void accumulate_low_tile(int rows, Tile tile, float *to, ptrdiff_t stride, int width,
+                                  bool fresh) {
+    for (int r = 0; r < rows; r++, to += stride)
+        for (int v = 0; v * LANES < width; v++)
+            accumulate(to + v * LANES, tile[r][v], width - v * LANES, fresh);
+}
+
+// Adds a tile to rows of weights that lie `stride` apart.
+INLINE void accumulate_tile(int rows, int vectors, Tile tile, float *to, ptrdiff_t stride,
+                            int width, bool fresh) {
+    if (rows == full_height(vectors)) {
+        EACH_CELL(r, v)
+            accumulate(to + r * stride + v * LANES, tile[r][v], lanes_of(v, vectors, width), fresh);
+    } else {
+        Tile spilled;
+        spill(rows, vectors, tile, spilled);
+        accumulate_low_tile(rows, spilled, to, stride, width, fresh);
+    }
+}
+
 INLINE void grad_tile(int rows, int vectors, const ConvGradArguments *a, const GradBlock *block,
                       ptrdiff_t k) {
     Tile tile;
@@ -26,10 +47,8 @@ INLINE void grad_tile(int rows, int vectors, const ConvGradArguments *a, const G
     multiply(rows, vectors, tile, block->x, a->steps + k, block->origins, block->pixels, block->dy,
              block->dy_stride);
     ptrdiff_t stride = (ptrdiff_t)a->groups * a->columns;
-    EACH_CELL(r, v) {
-        float *to = block->dweights + (k + r) * stride + v * LANES;
-        accumulate(to, tile[r][v], lanes_of(v, vectors, block->width), block->fresh);
-    }
+    accumulate_tile(rows, vectors, tile, block->dweights + k * stride, stride, block->width,
+                    block->fresh);
 }
 
 // Sums a block of taps over a block of pixels. May read up to a vector past the last channel.
@@ -46,10 +65,8 @@ INLINE void depthwise_grad_tile(int rows, int vectors, const ConvGradArguments *
         EACH_CELL(r, v)
             tile[r][v] += load(from[r] + origin + v * LANES) * column[v];
     }
-    EACH_CELL(r, v) {
-        float *to = block->dweights + (k + r) * a->columns + v * LANES;
-        accumulate(to, tile[r][v], lanes_of(v, vectors, block->width), block->fresh);
-    }
+    accumulate_tile(rows, vectors, tile, block->dweights + k * a->columns, a->columns, block->width,
+                    block->fresh);
 }
 
 INLINE void grad_panel(bool depthwise, const ConvGradArguments *a, GradBlock block, Range taps) {

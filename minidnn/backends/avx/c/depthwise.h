@@ -3,6 +3,7 @@
 #pragma once
 
 #include "conv_grad.h"
+#include "arguments/depthwise.h"
 
 enum { LINE_BLOCK = 4 }; // Rows that stay in cache while every vector of channels visits them.
 
@@ -77,7 +78,7 @@ INLINE void sum_lines(int lanes, const DepthwiseArguments *a, Range block, ptrdi
 INLINE void slide(bool gradient, const DepthwiseArguments *a, const Job *job) {
     Range own = share(job, (ptrdiff_t)job->samples * a->height, LINE_BLOCK);
     for (Range block = {own.start, own.start}; block.stop < own.stop; block.start = block.stop) {
-        block.stop += even_block(own.stop - block.start, (1 + gradient) * LINE_BLOCK);
+        block.stop += even_block(own.stop - block.start, gradient ? 2 * LINE_BLOCK : LINE_BLOCK);
         bool fresh = job->fresh && block.start == 0;
         for (ptrdiff_t channel = 0; channel < a->channels; channel += LANES) {
             int lanes = (int)least(a->channels - channel, LANES);

@@ -54,13 +54,13 @@ INLINE ptrdiff_t even_block(ptrdiff_t left, ptrdiff_t most) {
 // The epilogue, for `count` vectors that belong at offsets at, at + stride, ... of y.
 INLINE void finish(const Epilogue *epilogue, int count, vec *v, ptrdiff_t at, ptrdiff_t stride,
                    int lanes) {
-    const real *addend = (const real *)epilogue->addend, *gate = (const real *)epilogue->gate;
+    const real *addend = (const real *)epilogue->addend, *clamped = (const real *)epilogue->clamped;
     if (addend)
         UNROLL for (int i = 0; i < count; i++) v[i] += load_part(addend + at + i * stride, lanes);
-    if (gate)
+    if (clamped)
         UNROLL for (int i = 0; i < count; i++) {
-            vec clamped = load_part(gate + at + i * stride, lanes);
-            v[i] = where(~((clamped <= epilogue->low) | (clamped >= epilogue->high)), v[i]);
+            vec output = load_part(clamped + at + i * stride, lanes);
+            v[i] = where(~((output <= epilogue->low) | (output >= epilogue->high)), v[i]);
         }
     else if (epilogue->clamps)
         UNROLL for (int i = 0; i < count; i++) v[i] = within(v[i], epilogue->low, epilogue->high);

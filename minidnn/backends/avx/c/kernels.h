@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdbool.h>
 #include <string.h>
-#if defined(__x86_64__)
+#if defined(USE_AVX2) || defined(USE_AVX512)
 #include <immintrin.h>
 #endif
 
@@ -23,19 +23,24 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "narrow.h"
 #include "norm.h"
 #include "pooling.h"
-#include "quads.h"
 #include "random.h"
 #include "sparse.h"
 #include "updates.h"
 #include "winograd.h"
+#if LANES >= 8 // Narrower sets have no shuffle within vectors.
+#include "quads.h"
+#endif
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop
 #endif
 
 static const NamedKernel kernels[] = {
+#ifdef QUAD_KERNELS
+    QUAD_KERNELS,
+#endif
     ARRAY_KERNELS,  CONV_KERNELS,   CONV_GRAD_KERNELS, DEPTHWISE_KERNELS, LOSS_KERNELS,
-    MAP_KERNELS,    NARROW_KERNELS, NORM_KERNELS,      POOLING_KERNELS,   QUAD_KERNELS,
-    RANDOM_KERNELS, SPARSE_KERNELS, UPDATE_KERNELS,    WINOGRAD_KERNELS,  {NULL, NULL},
+    MAP_KERNELS,    NARROW_KERNELS, NORM_KERNELS,      POOLING_KERNELS,   RANDOM_KERNELS,
+    SPARSE_KERNELS, UPDATE_KERNELS, WINOGRAD_KERNELS,  {NULL, NULL},
 };
 const Variant VARIANT = {VARIANT_NAME, LANES, kernels};

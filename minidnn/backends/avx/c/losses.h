@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel.h"
+#include "arguments/losses.h"
 
 INLINE int arg_max(const float *row, int channels) {
     int best = 0;

@@ -3,82 +3,80 @@
 
 #include "kernel.h"
 #include "vector_math.h"
+#include "arguments/maps.h"
 
-INLINE vec hard_sigmoid(vec x) { return within(x + 3, 0, 6) / 6; }
-
-INLINE vec apply(MapFunction function, vec x, float a, float b) {
-    switch (function) {
-    case MAP_RELU: return at_least(x, splat(0));
-    case MAP_SIGMOID: return vector_sigmoid(x);
-    case MAP_TANH: return vector_tanh(x);
-    case MAP_AFFINE: return x * a + b;
-    case MAP_CLIP: return within(x, a, b);
-    case MAP_LEAKY_RELU: return choose(x > 0, x, x * a);
-    case MAP_ELU: return b * choose(x > 0, x, a * vector_expm1(x));
-    case MAP_GELU: return x * normal_cdf(x);
-    case MAP_SILU: return x * vector_sigmoid(x);
-    case MAP_HARD_SIGMOID: return hard_sigmoid(x);
-    case MAP_HARD_SWISH: return x * hard_sigmoid(x);
-    case MAP_SOFTSIGN: return x / (1 + magnitude(x));
-    case MAP_POWER: return vector_power(x, a);
-    case MAP_SOFTPLUS: {
-        vec small = vector_exp(-magnitude(x));
-        BY_LANE(small, log1pf(small[lane]));
-        return at_least(x, splat(0)) + small;
-    }
-    case MAP_ASINH: BY_LANE(x, asinhf(x[lane]));
-    }
+// For rare functions, libm's scalars are fast enough.
+OUTLINED vec by_lane(float function(float), vec x) {
+    for (int lane = 0; lane < LANES; lane++)
+        x[lane] = function(x[lane]);
     return x;
 }
 
-// `x` is the function's output for ReLU, clip, sigmoid and tanh.
-INLINE vec gradient(MapFunction function, vec x, vec dy, float a, float b) {
-    switch (function) {
-    case MAP_RELU: return where(~(x <= 0), dy);
-    case MAP_SIGMOID: return dy * (x * (1 - x));
-    case MAP_TANH: return dy * (1 - x * x);
-    case MAP_AFFINE: return dy * a;
-    case MAP_CLIP: return where(~((x <= a) | (x >= b)), dy);
-    case MAP_LEAKY_RELU: return choose(x > 0, dy, dy * a);
-    case MAP_ELU: return dy * b * choose(x > 0, splat(1), a * vector_exp(x));
-    case MAP_GELU: return dy * (normal_cdf(x) + x * normal_density(x));
-    case MAP_HARD_SIGMOID: return dy * where(magnitude(x) < 3, splat(1 / 6.f));
-    case MAP_HARD_SWISH: return dy * where(~(x <= -3), choose(x >= 3, splat(1), x / 3 + 0.5f));
-    case MAP_SOFTPLUS: return dy * vector_sigmoid(x);
-    case MAP_SOFTSIGN: return dy / ((1 + magnitude(x)) * (1 + magnitude(x)));
-    case MAP_POWER: return dy * (a == 0 ? splat(0) : a * vector_power(x, a - 1));
-    case MAP_SILU: {
-        vec sigmoid = vector_sigmoid(x);
-        return dy * sigmoid * (1 + x * (1 - sigmoid));
-    }
-    case MAP_ASINH: BY_LANE(x, hypotf(x[lane], 1));
-    }
-    return dy / x;
+INLINE vec hard_sigmoid(vec x) { return within(x + 3, 0, 6) / 6; }
+
+INLINE vec hard_swish_slope(vec x) {
+    return where(~(x <= -3), choose(x >= 3, splat(1), x / 3 + 0.5f));
 }
 
-INLINE void map_range(MapFunction function, const MapArguments *a, Range own) {
+INLINE vec softplus(vec x) {
+    return at_least(x, splat(0)) + by_lane(log1pf, vector_exp(-magnitude(x)));
+}
+
+INLINE vec silu_gradient(vec x, vec dy) {
+    vec sigmoid = vector_sigmoid(x);
+    return dy * sigmoid * (1 + x * (1 - sigmoid));
+}
+
+static float hypot_with_one(float x) { return hypotf(x, 1); }
+
+// f(x), or going `back` dy f'(x). There ReLU, clip, sigmoid and tanh get their output as x.
+// A new function is one case here, and its name in arguments/maps.h.
+INLINE vec apply(MapFunction function, bool back, vec x, vec dy, float a, float b) {
+    switch (function) {
+    case MAP_RELU: return back ? where(~(x <= 0), dy) : at_least(x, splat(0));
+    case MAP_SIGMOID: return back ? dy * (x * (1 - x)) : vector_sigmoid(x);
+    case MAP_TANH: return back ? dy * (1 - x * x) : vector_tanh(x);
+    case MAP_AFFINE: return back ? dy * a : x * a + b;
+    case MAP_CLIP: return back ? where(~((x <= a) | (x >= b)), dy) : within(x, a, b);
+    case MAP_LEAKY_RELU: return back ? choose(x > 0, dy, dy * a) : choose(x > 0, x, x * a);
+    case MAP_ELU:
+        return back ? dy * b * choose(x > 0, splat(1), a * vector_exp(x))
+                    : b * choose(x > 0, x, a * vector_expm1(x));
+    case MAP_GELU: return back ? dy * (normal_cdf(x) + x * normal_density(x)) : x * normal_cdf(x);
+    case MAP_SILU: return back ? silu_gradient(x, dy) : x * vector_sigmoid(x);
+    case MAP_HARD_SIGMOID:
+        return back ? dy * where(magnitude(x) < 3, splat(1 / 6.f)) : hard_sigmoid(x);
+    case MAP_HARD_SWISH: return back ? dy * hard_swish_slope(x) : x * hard_sigmoid(x);
+    case MAP_SOFTPLUS: return back ? dy * vector_sigmoid(x) : softplus(x);
+    case MAP_SOFTSIGN:
+        return back ? dy / ((1 + magnitude(x)) * (1 + magnitude(x))) : x / (1 + magnitude(x));
+    case MAP_ASINH: return back ? dy / by_lane(hypot_with_one, x) : by_lane(asinhf, x);
+    case MAP_POWER:
+        return back ? dy * (a == 0 ? splat(0) : a * vector_power(x, a - 1)) : vector_power(x, a);
+    }
+    __builtin_unreachable();
+}
+
+INLINE void map_range(MapFunction function, const MapArguments *map, Range own) {
     for (ptrdiff_t at = own.start; at < own.stop; at += LANES) {
         ptrdiff_t left = own.stop - at;
-        vec x = load_part(a->x + at, left);
-        x = a->dy ? gradient(function, x, load_part(a->dy + at, left), a->a, a->b)
-                  : apply(function, x, a->a, a->b);
-        store_part(a->y + at, x, left);
+        vec x = load_part(map->x + at, left);
+        vec y = map->dy ? apply(function, true, x, load_part(map->dy + at, left), map->a, map->b)
+                        : apply(function, false, x, splat(0), map->a, map->b);
+        store_part(map->y + at, y, left);
     }
 }
 
 KERNEL(map, MapArguments) {
     Range own = share(job, a->size * job->samples, 4 * LANES);
-    // The cheapest functions get loops of their own, where the switch would cost the most.
-    if (a->function == MAP_RELU)
-        map_range(MAP_RELU, a, own);
-    else if (a->function == MAP_AFFINE)
-        map_range(MAP_AFFINE, a, own);
-    else if (a->function == MAP_CLIP)
-        map_range(MAP_CLIP, a, own);
-    else if (a->function == MAP_LEAKY_RELU)
-        map_range(MAP_LEAKY_RELU, a, own);
-    else
-        map_range(a->function, a, own);
+    // The cheapest functions get loops of their own, where apply()'s switch would cost the most.
+    switch (a->function) {
+    case MAP_RELU: map_range(MAP_RELU, a, own); break;
+    case MAP_AFFINE: map_range(MAP_AFFINE, a, own); break;
+    case MAP_CLIP: map_range(MAP_CLIP, a, own); break;
+    case MAP_LEAKY_RELU: map_range(MAP_LEAKY_RELU, a, own); break;
+    default: map_range(a->function, a, own);
+    }
 }
 
 #define MAP_KERNELS NAMED(map)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel.h"
+#include "arguments/norm.h"
 
 enum { SUM_BLOCK = 64 }; // Rows summed in float, and in the first-level cache, at a time.
 

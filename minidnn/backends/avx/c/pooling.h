@@ -3,6 +3,7 @@
 
 #include "kernel.h"
 #include "vector_math.h"
+#include "arguments/pooling.h"
 
 enum { MAX_VECTORS = 4, LONG_WINDOW = 256 };
 
@@ -23,9 +24,9 @@ INLINE Tables read_tables(const int *packed, bool backward) {
     Tables tables = {.cells = packed};
     for (int axis = 0; axis < 3; axis++) {
         const int *header = packed + 5 * axis;
-        tables.own[axis] = header[!backward];
-        tables.other[axis] = header[backward];
-        tables.starts[axis] = packed + header[2 + backward];
+        tables.own[axis] = header[backward ? 0 : 1];
+        tables.other[axis] = header[backward ? 1 : 0];
+        tables.starts[axis] = packed + header[backward ? 3 : 2];
         tables.divisors[axis] = packed + header[4];
     }
     return tables;
@@ -80,11 +81,8 @@ INLINE void pool_max(int vectors, const Spot *s) {
     EACH(v)
         best[v] = splat((real)-INFINITY), winner[v] = splat_int(first);
     EACH_TAP(window, s->tables)
-        EACH(v) {
-            vec value = read_at(s->a->source, s, CELL, v);
-            winner[v] = if_beats(value, best[v], splat_int(CELL), winner[v]);
-            best[v] = (vec)if_beats(value, best[v], (ivec)value, (ivec)best[v]);
-        }
+        EACH(v)
+            challenge(&best[v], &winner[v], read_at(s->a->source, s, CELL, v), CELL);
     write_spot(vectors, s, best);
     if (s->a->indices)
         EACH(v)
@@ -230,9 +228,11 @@ INLINE void pool_spot(int vectors, int lanes, Reducer reducer, bool backward, Sp
 
 INLINE void pool_position(Reducer reducer, bool backward, Spot spot) {
     int channel = 0, channels = spot.a->channels;
-    for (; channel + 4 * LANES <= channels; channel += 4 * LANES)
+    // Other powers spend their time in exp and log, whatever the number of vectors.
+    bool unrolls = !COMPACT && reducer != REDUCE_POWER;
+    for (; unrolls && channel + 4 * LANES <= channels; channel += 4 * LANES)
         pool_spot(4, LANES, reducer, backward, spot, channel);
-    if (channel + 2 * LANES <= channels) {
+    if (unrolls && channel + 2 * LANES <= channels) {
         pool_spot(2, LANES, reducer, backward, spot, channel);
         channel += 2 * LANES;
     }

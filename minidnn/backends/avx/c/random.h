@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel.h"
+#include "arguments/random.h"
 
 typedef uint32_t uvec __attribute__((vector_size(LANES * sizeof(uint32_t))));
 

@@ -11,6 +11,12 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+// A variant that is seldom used has fewer sizes of tile, and so compiles sooner.
+#ifndef COMPACT
+#define COMPACT false
+#endif
+// One copy for all callers. Each forced inline is compiled again, so rare paths belong here.
+#define OUTLINED static __attribute__((noinline, unused))
 
 #ifdef USE_DOUBLE
 typedef double real;
@@ -188,3 +194,9 @@ INLINE ivec if_beats(vec v, vec best, ivec yes, ivec no) {
 // at_least keeps a NaN in `best`, and a set mask is itself a NaN.
 INLINE vec larger(vec best, vec v) { return (vec)((ivec)at_least(best, v) | (v != v)); }
 #endif
+
+// Shows a max pool the values of one more cell.
+INLINE void challenge(vec *best, ivec *winner, vec v, int cell) {
+    *winner = if_beats(v, *best, splat_int(cell), *winner);
+    *best = (vec)if_beats(v, *best, (ivec)v, (ivec)*best);
+}

@@ -6,9 +6,12 @@
 #pragma once
 
 #include "kernel.h"
+#include "arguments/sparse.h"
 
-enum { RUN = 16, RUN_VECTORS = RUN / LANES, MAX_RUNS = 6, WINDOW_BLOCK = 64 };
+enum { RUN = 16, RUN_VECTORS = RUN / LANES, MAX_RUNS = 6 };
+enum { WINDOW_BLOCK = 64, FILTER_BLOCK = 64 }; // A block of filters is the bits of one word.
 
+// Calls an inlined function with the number of runs as a constant, so that its sums are registers.
 #define WITH_RUNS(function, count, ...)                                                            \
     switch (count) {                                                                               \
     case 1: function(1, __VA_ARGS__); break;                                                       \
@@ -19,6 +22,7 @@ enum { RUN = 16, RUN_VECTORS = RUN / LANES, MAX_RUNS = 6, WINDOW_BLOCK = 64 };
     default: function(6, __VA_ARGS__);                                                             \
     }
 
+// Vector v of run r, for each of the caller's `runs`.
 #define EACH_VECTOR(r, v)                                                                          \
     UNROLL for (int r = 0; r < runs; r++) UNROLL for (int v = 0; v < RUN_VECTORS; v++)
 
@@ -53,6 +57,7 @@ KERNEL(sparse_unpack, SparseLayoutArguments) {
             }
 }
 
+// A window that won for some filter: where it starts in x, and its dy.
 typedef struct {
     int origin;
     float gradient;
@@ -63,19 +68,26 @@ typedef struct {
     Winner winners[WINDOW_BLOCK];
 } Winners;
 
-// Without a branch, which would guess wrong half the time.
+// By its bits, sign aside: comparing floats takes longer, because of NaN.
+INLINE bool is_zero(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits << 1 == 0;
+}
+
+// Lists one filter's winners. Those with no gradient are overwritten by the next, since a branch
+// around them would guess wrong half the time.
 INLINE void list_winners(const SparseArguments *a, ptrdiff_t at, int windows, Winners *list) {
     Winner *next = list->winners;
     for (int window = 0; window < windows; window++, at += a->filters) {
-        uint32_t bits;
-        memcpy(&bits, a->dy + at, sizeof bits);
-        next->origin = a->origins[a->indices[at]];
-        memcpy(&next->gradient, &bits, sizeof bits);
-        next += bits << 1 != 0;
+        float gradient = a->dy[at];
+        *next = (Winner){a->origins[a->indices[at]], gradient};
+        next += is_zero(gradient) ? 0 : 1;
     }
     list->count = (int)(next - list->winners);
 }
 
+// dweights[filter] += dy * window for each of its winners, in `runs` runs from `first_run` on.
 INLINE void add_windows(int runs, const SparseArguments *a, const float *x, int first_run,
                         Range filters, bool fresh) {
     const float *from[MAX_RUNS];
@@ -115,7 +127,7 @@ KERNEL(sparse_grad_weights, SparseArguments) {
         }
 }
 
-// The filters, among 64, for which a convolution output won, and where its window's dy lies.
+// The filters, of a block, for which a convolution output won, and where its window's dy lies.
 typedef struct {
     uint64_t filters;
     const float *dy;
@@ -132,24 +144,24 @@ INLINE void find_wins(const SparseArguments *a, ptrdiff_t at, int filters, Wins 
         }
 }
 
+// dx[window] += dy * filter for each filter that it won for, likewise.
 INLINE void add_filters(int runs, const SparseArguments *a, const float *filters, int first_run,
                         float *dx) {
     const Wins *wins = a->scratch;
     ptrdiff_t stride = (ptrdiff_t)a->run_count * RUN;
     for (int pixel = 0; pixel < a->pixels; pixel++) {
-        uint64_t left = wins[pixel].filters;
-        if (!left)
+        if (!wins[pixel].filters)
             continue;
         vec sums[MAX_RUNS][RUN_VECTORS];
         EACH_VECTOR(r, v)
             sums[r][v] = splat(0);
-        do {
+        for (uint64_t left = wins[pixel].filters; left; left &= left - 1) { // Each set bit.
             int filter = __builtin_ctzll(left);
             const float *weights = filters + filter * stride + first_run * RUN;
             float gradient = wins[pixel].dy[filter];
             EACH_VECTOR(r, v)
                 sums[r][v] += gradient * load(weights + r * RUN + v * LANES);
-        } while (left &= left - 1);
+        }
         EACH_VECTOR(r, v) {
             float *to = dx + a->origins[pixel] + a->runs[first_run + r] + v * LANES;
             store(to, load(to) + sums[r][v]);
@@ -161,8 +173,8 @@ KERNEL(sparse_grad_data, SparseArguments) {
     for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
         float *dx = a->target + sample * a->in_stride;
         zero(dx, a->in_stride);
-        for (ptrdiff_t first = 0; first < a->filters; first += 64) {
-            int count = (int)least(a->filters - first, 64);
+        for (ptrdiff_t first = 0; first < a->filters; first += FILTER_BLOCK) {
+            int count = (int)least(a->filters - first, FILTER_BLOCK);
             find_wins(a, sample * a->windows * a->filters + first, count, a->scratch);
             const float *filters = a->source + first * a->run_count * RUN;
             for (int run = 0, runs; run < a->run_count; run += runs) {

@@ -4,22 +4,25 @@
 #include "kernel.h"
 
 // Weights are packed in panels of two vectors. A last panel that fits in one is stored as one.
-enum { PANEL = 2 * LANES, MAX_ROWS = 8, WIDE_ROWS = REGISTERS == 32 ? 8 : 6 };
+enum { PANEL = 2 * LANES, MAX_ROWS = COMPACT ? 4 : 8 };
+enum { WIDE_ROWS = REGISTERS == 32 || COMPACT ? MAX_ROWS : 6 }; // Of a tile with two vectors.
 
 typedef vec Tile[MAX_ROWS][2];
 
 INLINE int panel_vectors(ptrdiff_t columns_left) { return columns_left > LANES ? 2 : 1; }
 
+INLINE int full_height(int vectors) { return vectors == 2 ? WIDE_ROWS : MAX_ROWS; }
+
 // The height of the next tile. The last two share what is left, since a flat tile cannot hide
 // the latency of its multiply-adds.
 INLINE int tile_rows(ptrdiff_t left, int vectors) {
-    int most = vectors == 2 ? WIDE_ROWS : MAX_ROWS;
+    int most = full_height(vectors);
     return (int)(left >= 2 * most ? most : left > most ? (left + 1) / 2 : left);
 }
 
 #define TILE_CASE(function, height, vectors, ...)                                                  \
     case height:                                                                                   \
-        if (vectors == 1)                                                                          \
+        if (height <= MAX_ROWS && vectors == 1)                                                    \
             function(height, 1, __VA_ARGS__);                                                      \
         else if (height <= WIDE_ROWS)                                                              \
             function(height, 2, __VA_ARGS__);                                                      \
@@ -40,6 +43,12 @@ INLINE int tile_rows(ptrdiff_t left, int vectors) {
 
 #define EACH_CELL(r, v)                                                                            \
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+
+// For an OUTLINED function, whose use of the tile itself would keep it out of registers throughout.
+INLINE void spill(int rows, int vectors, Tile tile, Tile spilled) {
+    EACH_CELL(r, v)
+        spilled[r][v] = tile[r][v];
+}
 
 // The real lanes in vector v of a panel that has `width` real columns.
 INLINE int lanes_of(int v, int vectors, int width) {

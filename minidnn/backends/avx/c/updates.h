@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel.h"
+#include "arguments/updates.h"
 
 enum { STOPPED, OVERFLOWED, COMPLETED_STEPS }; // Cells of `health`, as in ops.py.
 

@@ -7,5 +7,6 @@
 #else
 #define VARIANT_NAME "portable"
 #define REGISTERS 16
+#define COMPACT true
 #endif
 #include "kernels.h"

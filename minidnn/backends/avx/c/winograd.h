@@ -3,6 +3,7 @@
 
 #include "conv_grad.h"
 #include "winograd_transforms.h"
+#include "arguments/winograd.h"
 
 // Keeps the planes of an array out of each other's cache sets.
 enum { PLANE_GAP = 16 };
@@ -211,20 +212,24 @@ INLINE void transform_gradients(int size, const WinogradGradArguments *a, const 
         }
 }
 
-// Turns the products of one input channel and one vector of outputs back into taps.
-INLINE void add_taps(int kernel, const WinogradGradArguments *a, const float *products, int lanes,
-                     float *dweights, bool fresh) {
-    Square taps;
-    combine_square(kernel, true, products, taps);
-    for (int i = 0; i < kernel; i++)
-        for (int j = 0; j < kernel; j++, dweights += (ptrdiff_t)a->inputs * a->columns)
-            accumulate(dweights, taps[i][j], lanes, fresh);
+// Turns the products of `rows` input channels and one panel of outputs back into taps.
+INLINE void add_taps(int kernel, const WinogradGradArguments *a, const float *products,
+                     ptrdiff_t rows, int width, float *dweights, bool fresh) {
+    for (ptrdiff_t row = 0; row < rows; row++)
+        for (int at = 0; at < width; at += LANES) {
+            Square taps;
+            combine_square(kernel, true, products + row * PRODUCT_ROW + at, taps);
+            float *to = dweights + row * a->columns + at;
+            for (int i = 0; i < kernel; i++)
+                for (int j = 0; j < kernel; j++, to += (ptrdiff_t)a->inputs * a->columns)
+                    accumulate(to, taps[i][j], width - at, fresh);
+        }
 }
 
 enum { CHANNEL_BLOCK = 16 }; // Input channels whose products are kept at once: one cache line.
 
-INLINE void winograd_grad_block(int kernel, const WinogradGradArguments *a, ptrdiff_t sample,
-                                Range tiles, Range panels, bool fresh) {
+INLINE void winograd_grad_block(const WinogradGradArguments *a, ptrdiff_t sample, Range tiles,
+                                Range panels, bool fresh) {
     ptrdiff_t count = tiles.stop - tiles.start, padded = divide_up(a->inputs, LANES) * LANES;
     ptrdiff_t in_plane = count * padded + PLANE_GAP, dy_plane = count * PANEL + PLANE_GAP;
     float *inputs = a->scratch, *gradients = inputs + PLANES * in_plane;
@@ -234,16 +239,20 @@ INLINE void winograd_grad_block(int kernel, const WinogradGradArguments *a, ptrd
     for (ptrdiff_t column = panels.start * PANEL; column < panels.stop * PANEL; column += PANEL) {
         int width = (int)least(a->columns - column, PANEL);
         const float *dy = a->dy + sample * a->rows.out_stride + column;
-        transform_gradients(SPAN + 1 - kernel, a, dy, tiles, width, gradients, dy_plane);
+        if (a->kernel == 3)
+            transform_gradients(4, a, dy, tiles, width, gradients, dy_plane);
+        else
+            transform_gradients(2, a, dy, tiles, width, gradients, dy_plane);
         for (ptrdiff_t channel = 0; channel < a->inputs; channel += CHANNEL_BLOCK) {
             ptrdiff_t rows = least(a->inputs - channel, CHANNEL_BLOCK);
             multiply_planes((Products){inputs + channel, gradients, products, 1, padded, in_plane,
                                        dy_plane, (int)count},
                             rows, panel_vectors(width));
-            for (ptrdiff_t row = 0; row < rows; row++)
-                for (int at = 0; at < width; at += LANES)
-                    add_taps(kernel, a, products + row * PRODUCT_ROW + at, width - at,
-                             a->dweights + (channel + row) * a->columns + column + at, fresh);
+            float *dweights = a->dweights + channel * a->columns + column;
+            if (a->kernel == 3)
+                add_taps(3, a, products, rows, width, dweights, fresh);
+            else
+                add_taps(5, a, products, rows, width, dweights, fresh);
         }
     }
 }
@@ -254,10 +263,7 @@ KERNEL(winograd_grad, WinogradGradArguments) {
         for (Range tiles = {0, 0}; tiles.stop < count; tiles.start = tiles.stop) {
             tiles.stop += even_block(count - tiles.start, a->block);
             bool fresh = job->fresh && sample == 0 && tiles.start == 0;
-            if (a->kernel == 3)
-                winograd_grad_block(3, a, sample, tiles, panels, fresh);
-            else
-                winograd_grad_block(5, a, sample, tiles, panels, fresh);
+            winograd_grad_block(a, sample, tiles, panels, fresh);
         }
     }
 }

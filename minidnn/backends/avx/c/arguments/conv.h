@@ -1,0 +1,19 @@
+// Element (tap, k, column) of group g is source[group_starts[g] + taps[tap] + k * ...].
+typedef struct {
+    const float *source, *scale; // `scale`, if set, multiplies each column.
+    float *packed;
+    const int *taps, *group_starts;
+    int tap_count, depth, columns, groups;
+    int depth_stride, column_stride;
+} PackArguments;
+
+typedef struct {
+    const float *x, *packed, *bias;
+    float *y;
+    int *indices;
+    const int *steps;        // Offsets within a window, one for each of `depth` multiplications.
+    const int *group_starts; // Pairs of offsets, in x and in y. A stride's phases are groups too.
+    Rows rows;
+    Epilogue epilogue;
+    int depth, columns, groups; // `columns` are the outputs of one group.
+} ConvArguments;

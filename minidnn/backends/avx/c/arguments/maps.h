@@ -1,0 +1,25 @@
+typedef enum {
+    MAP_RELU,
+    MAP_SIGMOID,
+    MAP_TANH,
+    MAP_AFFINE,
+    MAP_CLIP,
+    MAP_LEAKY_RELU,
+    MAP_ELU,
+    MAP_GELU,
+    MAP_SILU,
+    MAP_HARD_SIGMOID,
+    MAP_HARD_SWISH,
+    MAP_SOFTPLUS,
+    MAP_SOFTSIGN,
+    MAP_ASINH,
+    MAP_POWER
+} MapFunction;
+
+typedef struct {
+    const float *x, *dy; // With `dy`, the result is the gradient.
+    float *y;
+    MapFunction function;
+    ptrdiff_t size;
+    float a, b;
+} MapArguments;
