@@ -212,8 +212,9 @@ class Model:
         trainer = Trainer(engine, optimizer, loss, 1.0 if loss_weights is None else loss_weights)
 
         def restart() -> None:
-            for name in OPTIMIZER_ARENAS:
-                engine.parameters.write(engine.parameters.arenas[name], 0)
+            if self._trainer is not None:  # Until they are written, zeros take no memory.
+                for name in OPTIMIZER_ARENAS:
+                    engine.parameters.write(engine.parameters.arenas[name], 0)
             engine.cursor.step = 0
             engine.cursor.restart_epoch()
             self._trainer = trainer

@@ -27,7 +27,9 @@ class Parameters:
     def move(self, backend: Backend) -> None:
         state = self._allocate(backend)
         for name, arena in self.arenas.items():
-            backend.write(state.arenas[name], 0, self.read(arena))
+            values = self.read(arena)
+            if values.view(np.uint8).any():  # Until they are written, zeros take no memory.
+                backend.write(state.arenas[name], 0, values)
         self.backend, self.state = backend, state
 
     def read(self, buffer: Buffer) -> Array:

@@ -125,6 +125,18 @@ def test_memory_is_flat_over_100_000_steps(backend):
     run_python(PRELUDE + code, backend, timeout=1800)
 
 
+@linux_only
+def test_gradients_and_optimizer_state_take_no_memory_before_training():
+    code = """
+    start = megabytes("VmRSS")
+    net = nn.Sequential([nn.Dense(4096)], (2304,), "numpy")  # 36 MB, which malloc maps afresh.
+    net.compile("adam", "mse")
+    net.to("auto")
+    assert 36 < megabytes("VmRSS") - start < 60, megabytes("VmRSS") - start
+    """
+    run_python(PRELUDE + code, "numpy")
+
+
 def test_a_dropped_network_frees_its_workspaces_at_once(backend, monkeypatch):
     runners, compile_program = [], Engine.compile
 
