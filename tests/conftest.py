@@ -1,16 +1,64 @@
+"""Which tests run, and how. docs/development.md describes the tiers and the recordings."""
+
 import os
+import re
 
 import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support import recordings  # noqa: E402
+
+MODULE_FOR_CI = re.compile(rb"^pytestmark = .*pytest\.mark\.ci\b", re.MULTILINE)
+
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the long checks")
+    parser.addoption("--ci", action="store_true", help="also run the tests marked ci")
+    parser.addoption("--slow", action="store_true", help="also run those marked ci or slow")
     parser.addoption(
         "--backends",
         help="comma-separated backends for tests that take one (default: numpy and avx)",
     )
+    parser.addoption(
+        "--pytorch",
+        choices=["check", "record"],
+        help="run only the tests that take `pytorch`, and check or rewrite their recordings",
+    )
+
+
+def names_paths(config):
+    return config.args_source == config.ArgsSource.ARGS
+
+
+def tiers_left_out(config):
+    option = config.option
+    if option.slow:
+        return []
+    return ["slow"] if option.ci or option.pytorch or names_paths(config) else ["ci", "slow"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs on several cores, unless -n says otherwise. Named files run on one."""
+    option = config.option
+    if option.pytorch == "record":
+        in_part = option.keyword or option.markexpr or "::" in "".join(config.args)
+        if in_part or getattr(option, "numprocesses", None):
+            raise pytest.UsageError("--pytorch=record rewrites whole files: drop -k, -m, -n and ::")
+    elif config.pluginmanager.hasplugin("xdist") and not hasattr(config, "workerinput"):
+        serial = names_paths(config) or option.usepdb or option.capture == "no"
+        if option.numprocesses is None and not serial:
+            option.numprocesses, option.maxprocesses, option.dist = "logical", 4, "worksteal"
+            # The workers already fill the cores.
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    return (yield)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A module that is all for CI is not even imported: importing torch takes seconds."""
+    if "ci" in tiers_left_out(config) and collection_path.match("test_*.py"):
+        return bool(MODULE_FOR_CI.search(collection_path.read_bytes())) or None
+    return None
 
 
 def pytest_generate_tests(metafunc):
@@ -22,10 +70,28 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("slow"):
-        slow = [item for item in items if item.get_closest_marker("slow")]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    left_out = tiers_left_out(config)
+
+    def wanted(item):
+        if config.option.pytorch and "pytorch" not in item.fixturenames:
+            return False
+        return not any(map(item.get_closest_marker, left_out))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(scope="module")
+def recording(request):
+    recording = recordings.Recording(request.path, request.config.option.pytorch)
+    yield recording
+    recording.close()
+
+
+@pytest.fixture
+def pytorch(request, recording):
+    """`pytorch(question)` is what `question(torch)` returned when it was recorded."""
+    return recording.answerer(request.node)
 
 
 def pytest_sessionfinish(session):

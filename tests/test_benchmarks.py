@@ -29,6 +29,7 @@ def benchmark(*arguments, **variables):
     return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_twins_compute_the_same_outputs_and_gradients(module, channels_last):
     torch = pytest.importorskip("torch")
@@ -49,6 +50,7 @@ def test_twins_compute_the_same_outputs_and_gradients(module, channels_last):
         assert trained == sum(gradient.size for gradient in net.get_gradients()), name
 
 
+@pytest.mark.ci
 def test_the_default_recipe_is_mirrored(module):
     torch = pytest.importorskip("torch")
     workloads, twins, peer = module("workloads"), module("twin"), module("jobs.pytorch")
@@ -72,6 +74,7 @@ def test_the_default_recipe_is_mirrored(module):
     np.testing.assert_allclose(plain.predict(images), peer.inference(model, x), atol=1e-3)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name", ["lenet", "resnet8", "signal"])
 def test_flops_agree_with_pytorchs_counter(module, name):
     counting = pytest.importorskip("torch.utils.flop_counter")
@@ -103,6 +106,7 @@ def test_unknown_names_are_refused():
         assert result.returncode == 2 and "unknown name 'trian'" in result.stderr
 
 
+@pytest.mark.ci
 def test_gpu_mode_without_a_gpu_says_so():
     pytest.importorskip("torch")
     result = benchmark("--gpu", "--quick", CUDA_VISIBLE_DEVICES="")

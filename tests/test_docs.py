@@ -67,7 +67,15 @@ def broken_links(page):
     return [link for link in LINK.findall(prose) if not leads_somewhere(link, page)]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if script_of(page).strip()], ids=name_of)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=() if page.name == "README.md" else pytest.mark.ci)
+        for page in PAGES
+        if script_of(page).strip()
+    ],
+    ids=name_of,
+)
 def test_code_runs(page, tmp_path):
     result = run(page, tmp_path)
     last_words = result.stderr.strip().rpartition("\n")[2]

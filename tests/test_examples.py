@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.ci
+
 FOLDER = Path(__file__).parent.parent / "examples"
 # It downloads a model, and has a test of its own.
 TESTED_ELSEWHERE = {"finetune_resnet18"}

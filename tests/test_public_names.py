@@ -158,7 +158,13 @@ def recorded():
     return {heading: list(filter(None, lines)) for heading, *lines in sections}
 
 
-@pytest.mark.parametrize("section", [*MODULES, COMMANDS])
+@pytest.mark.parametrize(
+    "section",
+    [
+        pytest.param(name, marks=pytest.mark.ci if "torch" in name else ())
+        for name in (*MODULES, COMMANDS)
+    ],
+)
 def test_nothing_public_is_gone_or_changed(section):
     if section.endswith("torch"):
         pytest.importorskip("torch")

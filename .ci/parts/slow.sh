@@ -1,4 +1,4 @@
-# The tests that a plain pytest leaves out.
+# The tests marked slow.
 need_packages dataset-fashion-mnist
 need_extension
-"$tools/pytest" -q "${side_by_side[@]}" --slow -m slow
+"$tools/pytest" -q --slow -m slow

@@ -9,13 +9,15 @@ from support import fast_paths
 
 import minidnn as nn
 from minidnn.backends.avx import AvxBackend
-from minidnn.backends.avx.native import variants
+from minidnn.backends.avx.native import Kernels, variants
 from minidnn.backends.conformance import CASES, check
 
 SEEDS, BATCHES = range(3), (1, 3, 18)
+BEST = Kernels(None).name
+OTHERS = [name for name in variants() if name != BEST]
 
 
-@pytest.fixture(params=list(variants()))
+@pytest.fixture(params=[BEST, *(pytest.param(name, marks=pytest.mark.ci) for name in OTHERS)])
 def variant(request):
     return request.param
 

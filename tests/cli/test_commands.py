@@ -37,6 +37,7 @@ def write_photos(root, each, seed):
     (root / ".DS_Store").write_bytes(b"\0")
 
 
+@pytest.mark.ci
 def test_photos_become_an_onnx_model_with_the_same_probabilities(cli, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     write_photos(tmp_path / "photos", 30, seed=0)

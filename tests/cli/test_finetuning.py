@@ -94,6 +94,7 @@ def test_data_on_another_scale_is_brought_to_the_base(cli, base, stripes):
     np.testing.assert_allclose(found, features(base, x[..., None]), atol=1e-4)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("words", "mean", "std"),
     [
@@ -116,6 +117,7 @@ def test_an_onnx_model_keeps_its_normalisation(cli, foreign, data, words, mean, 
     np.testing.assert_allclose(features(tuned, x), expected, atol=1e-4)
 
 
+@pytest.mark.ci
 def test_our_own_export_is_not_scaled_twice(cli, base):
     pytest.importorskip("onnx")
     cli.ok("export", "base.mdnn", "base.onnx")
@@ -124,6 +126,7 @@ def test_our_own_export_is_not_scaled_twice(cli, base):
     np.testing.assert_allclose(nn.load("model.mdnn").predict(x), base.predict(x), atol=1e-4)
 
 
+@pytest.mark.ci
 def test_an_onnx_model_without_scaling_is_warned_of(cli, base, foreign, data):
     cli.ok("export", "base.mdnn", "base.onnx")
     assert "no scaling" in cli.ok("predict", "foreign.onnx", "old").err
@@ -132,6 +135,7 @@ def test_an_onnx_model_without_scaling_is_warned_of(cli, base, foreign, data):
     assert "fixed sizes" in cli.refusal("predict", "any-size.onnx", "old")
 
 
+@pytest.mark.ci
 def test_mistakes(cli, base, foreign, data):
     for words, cause in (
         (["base.mdnn", "--mean", 0.5], "its own scaling"),

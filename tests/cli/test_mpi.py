@@ -12,7 +12,7 @@ import minidnn as nn
 
 pytest.importorskip("mpi4py")
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
+pytestmark = [pytest.mark.ci, pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")]
 
 RUN = ("train", "data.npz", "--epochs", "3", "--batch-size", "13", "--mpi")
 # The command, after a statement that only rank 1 runs.

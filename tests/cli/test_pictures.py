@@ -14,6 +14,7 @@ from support.data_files import noise
 
 import minidnn as nn
 
+pytestmark = pytest.mark.ci
 matplotlib = pytest.importorskip("matplotlib")
 
 # Each would be markup to matplotlib, Graphviz or a spreadsheet.

@@ -58,6 +58,7 @@ def test_resuming_gives_the_same_file(cli, data, interrupted, backend, stops, nu
     assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
 
 
+@pytest.mark.ci
 def test_resuming_needs_only_the_data(cli, data, interrupted):
     """With shifts, a size, a backend and a default name, none of which is given again."""
     words = (data, "--epochs", 12, "--batch-size", 48, "--size", 16, "--backend", "numpy")
@@ -68,6 +69,7 @@ def test_resuming_needs_only_the_data(cli, data, interrupted):
     assert nn.load("model.mdnn").get_layer("random_shift").pixels == 1
 
 
+@pytest.mark.ci
 def test_a_killed_run_resumes_from_its_last_epoch(cli, data):
     script = (
         "import os, sys, minidnn.cli, minidnn.training.trainer as module\n"

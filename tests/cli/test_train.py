@@ -13,6 +13,7 @@ from minidnn.cli import models
 QUICK = ("--epochs", 1)
 
 
+@pytest.mark.ci
 def test_with_no_arguments_it_learns_the_sample(cli):
     result = cli.json("train")
     net, test = nn.load("model.mdnn"), nn.data.load("fashion-mnist-sample").test
@@ -81,6 +82,7 @@ def test_a_majority_guess_cannot_pass_for_success(cli):
     assert "try --balance" in err
 
 
+@pytest.mark.ci
 def test_balance_weighs_the_classes_alike(cli):
     """Images that say nothing leave only the classes' weights to be learnt."""
     x = np.full((100, 4, 4), 200, np.uint8)

@@ -8,7 +8,7 @@ import pytest
 
 from minidnn.backends.cupy import device, library
 
-pytestmark = pytest.mark.rung(1)
+pytestmark = [pytest.mark.ci, pytest.mark.rung(1)]
 
 NO_SPILLS = ("--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error")
 # These convert any type, or add in float64 on purpose.

@@ -1,4 +1,4 @@
-"""What a machine with no GPU sees, and the quick part of the suite on the stand-in."""
+"""What a machine with no GPU sees."""
 
 import os
 import subprocess
@@ -47,6 +47,7 @@ def test_no_cupy_names_the_extras():
     assert "cuda12" in message and "cuda13" in message
 
 
+@pytest.mark.ci
 def test_no_driver_says_what_to_do():
     pytest.importorskip("cupy_backends")
     assert "nvidia-smi" in refusal(CUDA_VISIBLE_DEVICES="")
@@ -60,6 +61,7 @@ cupy.RawModule.get_function = fail"""
     assert "libnvrtc.so" in message and "cuda13" in message
 
 
+@pytest.mark.ci
 def test_a_forked_child_is_told_to_spawn():
     script = """import os, minidnn as nn
 net = nn.Sequential([nn.ReLU()], (1,), backend="cupy")
@@ -79,13 +81,7 @@ def test_a_gpu_is_named_by_its_number(name):
         get_backend(name)
 
 
-@pytest.mark.rung(2, 4, 5)
-def test_quick_part_on_the_stand_in():
-    paths = "backends/test_conformance.py", "cuda/device", "cuda/harness"
-    options = "-q", "-p", "no:cacheprovider", "--backends", "cupy"
-    python("-m", "pytest", *options, *(str(TESTS / path) for path in paths), PYTHONPATH=STAND_IN)
-
-
+@pytest.mark.ci
 def test_the_stand_in_invents_no_names():
     """The backend is tested only against the stand-in, so a name misspelt in both would pass."""
     pytest.importorskip("cupy_backends")

@@ -219,6 +219,7 @@ def fuzz(make_files, seeds, folder):
     return outcomes
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("make_files", FORMATS)
 def test_briefly(tmp_path, make_files):
     fuzz(make_files, range(100), tmp_path / "case")
@@ -240,6 +241,7 @@ def test_raw_images():
     assert set(outcomes) == {3, "refused"}
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("compressed", [False, True])
 def test_no_flipped_bit_changes_what_an_npz_gives(tmp_path, compressed, step):

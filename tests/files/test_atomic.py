@@ -57,6 +57,7 @@ def before_line(number, action):
     sys.settrace(trace)
 
 
+@pytest.mark.ci
 def test_a_kill_before_each_line_leaves_a_whole_file(net, path, tmp_path):
     net.save(tmp_path / "new")
     names = {b"previous": "previous", (tmp_path / "new").read_bytes(): "new"}
@@ -78,6 +79,7 @@ def test_a_kill_before_each_line_leaves_a_whole_file(net, path, tmp_path):
     print(Counter(found))
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("kills", [20, pytest.param(500, marks=pytest.mark.slow)])
 def test_a_kill_at_any_moment_leaves_a_whole_file(path, kills):
     nets = [nn.Sequential([nn.Dense(500)], (1000,), "numpy", seed) for seed in (1, 2)]

@@ -127,6 +127,7 @@ def use(net, path):
     return "ran"
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     "seeds", [range(200), pytest.param(range(200, 5200), marks=pytest.mark.slow)], ids=len
 )

@@ -30,6 +30,7 @@ def path(tmp_path):
     return tmp_path / "bad.mdnn"
 
 
+@pytest.mark.ci
 def test_a_file_cut_at_any_byte_is_refused(saved, path):
     content = saved.read_bytes()
     for length in range(len(content)):
@@ -38,6 +39,7 @@ def test_a_file_cut_at_any_byte_is_refused(saved, path):
     print(f"{len(content)} cuts")
 
 
+@pytest.mark.ci
 def test_a_file_with_any_bit_flipped_is_refused(saved, path):
     content, accepted = saved.read_bytes(), []
     path.write_bytes(content)
@@ -234,6 +236,7 @@ def cap_memory(megabytes):
 needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
 
 
+@pytest.mark.ci
 @needs_proc
 def test_greedy_files_are_refused_under_a_memory_cap(greedy_files, path):
     def check():
@@ -274,6 +277,7 @@ def test_a_huge_damaged_file_is_not_read_into_memory(saved, path, claims_its_siz
     run_in_child(check)
 
 
+@pytest.mark.ci
 @needs_proc
 def test_a_sound_file_that_does_not_fit_in_memory_is_not_called_damaged(path):
     serialization.atomic_write(path, *serialization.pack(np.zeros(128 << 20, np.uint8)))

@@ -1,14 +1,17 @@
-"""Random networks against float64 PyTorch. Errors are relative norms, array by array."""
+"""Random networks against float64 PyTorch. Errors are relative norms, array by array.
+
+The recording has a sketch of each array. `--pytorch=check` and the slow cases compare whole arrays.
+"""
+
+import functools
+import math
 
 import numpy as np
 import pytest
 from support.random_networks import random_graph, random_sequential
+from support.recordings import Draws, distance, norm
 
 import minidnn as nn
-
-torch = pytest.importorskip("torch")
-
-from support.torch_twin import Twin  # noqa: E402
 
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3
 # A cross-entropy near 0 is the logarithm of a float32 near 1, so its error is absolute.
@@ -30,6 +33,7 @@ OPTIMIZERS = [
     ("RMSprop", {"lr": 0.002, "eps": EPS, "alpha": 0.8, "momentum": 0.5, "weight_decay": 0.02}),
 ]
 EXTRAS = ["plain", "clip_norm", "clip_value", "step_decay", "plain", "cosine", "clip_norm"]
+CLIP_NORM, CLIP_VALUE = 0.5, 0.05
 
 
 def plans(quick, slow):
@@ -42,12 +46,31 @@ def plans(quick, slow):
     ]
 
 
-@pytest.fixture(autouse=True)
-def one_torch_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def build(plan, backend):
+    """With weights that no change of NumPy or of an initializer can alter."""
+    net, rng = plan.build(backend), Draws(plan.seed)
+
+    def redrawn(array):
+        if array.ndim == 1:  # It started at 0 or 1.
+            return array.round() + rng.uniform(-0.3, 0.3, array.shape)
+        # None is near 0, since a filter of one such weight has near-ties in every batch.
+        sizes = rng.uniform(0.2, 2, array.shape) / math.sqrt(math.prod(array.shape[:-1]))
+        return sizes * rng.choice([-1, 1], array.shape)
+
+    net.set_weights([np.float32(redrawn(array)) for array in net.get_weights()])
+    return net
+
+
+def batch(plan, number):
+    return plan.batch(Draws([plan.seed, number]))
+
+
+def twin_of(plan, net):
+    """PyTorch's network, and a function that runs it on its next batch without a near-tie."""
+    from support.torch_twin import Twin
+
+    twin = Twin(plan, net)
+    return twin, functools.partial(twin.clear_batch, functools.partial(batch, plan))
 
 
 @pytest.fixture
@@ -56,11 +79,9 @@ def compare(record_property):
 
     def compare(what, found, expected, tolerance, floors=None):
         found = found if isinstance(found, list) else [found]
-        expected = [item.detach().numpy() if torch.is_tensor(item) else item for item in expected]
-        assert [np.shape(item) for item in found] == [item.shape for item in expected], what
         floors = floors or [1e-30] * len(expected)
         errors = [
-            np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), floor)
+            distance(ours, theirs) / max(norm(theirs), floor)
             for ours, theirs, floor in zip(found, expected, floors, strict=True)
         ]
         record_property(what, float(max(errors, default=0)))
@@ -74,84 +95,103 @@ def floors_for(gradients):
 
     It is measured against a hundredth of the largest.
     """
-    norms = [float(np.linalg.norm(gradient)) for gradient in gradients]
-    return [max(norms) / 100 if norm < 1e-4 * max(norms) else 1e-30 for norm in norms]
+    norms = list(map(norm, gradients))
+    return [max(norms) / 100 if each < 1e-4 * max(norms) else 1e-30 for each in norms]
 
 
 @pytest.mark.parametrize(("make", "seed"), plans(quick=20, slow=300))
-def test_outputs_gradients_and_statistics(make, seed, backend, compare):
-    plan, rng = make(seed), np.random.default_rng(seed)
+def test_outputs_gradients_and_statistics(make, seed, backend, compare, pytorch):
+    plan, rng = make(seed), Draws(seed)
     print(plan)
-    net = plan.build(backend)
-    twin = Twin(plan, net)
-    for training in (True, False):
-        x, _, inputs, outputs, _ = twin.clear_batch(rng, training)
-        compare("outputs", net.forward(x, training), outputs, OUTPUT_TOLERANCE)
-        compare("statistics", net.get_weights(), twin.get_weights(), OUTPUT_TOLERANCE)
+    net = build(plan, backend)
+    shapes = [(plan.batch_size, *plan.outer_shape(at)) for at in plan.outputs]
+    dy = [rng.standard_normal(shape, np.float32) for shape in shapes]
 
-        dy = [rng.standard_normal(tuple(output.shape), np.float32) for output in outputs]
-        seeds = [torch.tensor(array, dtype=torch.float64) for array in dy]
-        expected = torch.autograd.grad(outputs, inputs + twin.trainable, seeds)
-        expected = [gradient.numpy() for gradient in expected]
+    def question(torch):
+        (twin, run), passes = twin_of(plan, net), []
+        for training in (True, False):
+            number, inputs, outputs, _ = run(training)
+            seeds = [torch.tensor(array, dtype=torch.float64) for array in dy]
+            gradients = torch.autograd.grad(outputs, inputs + twin.trainable, seeds)
+            passes.append((training, number, outputs, twin.get_weights(), gradients))
+        return passes
+
+    for training, number, outputs, weights, gradients in pytorch(question, sketch=True):
+        x, _ = batch(plan, number)
+        compare("outputs", net.forward(x, training), outputs, OUTPUT_TOLERANCE)
+        compare("statistics", net.get_weights(), weights, OUTPUT_TOLERANCE)
         dx = net.backward(dy)
         found = (dx if isinstance(dx, list) else [dx]) + net.get_gradients()
-        compare("gradients", found, expected, GRADIENT_TOLERANCE, floors_for(expected))
+        compare("gradients", found, gradients, GRADIENT_TOLERANCE, floors_for(gradients))
     compare("outputs", net.predict(x), outputs, OUTPUT_TOLERANCE)
 
 
-def optimizer_pair(seed, parameters):
-    """Ours, and a function that takes PyTorch's matching step."""
-    (name, settings), extra = OPTIMIZERS[seed % len(OPTIMIZERS)], EXTRAS[seed % len(EXTRAS)]
-    theirs, rate = getattr(torch.optim, name)(parameters, **settings), settings["lr"]
-    schedulers, scheduler = torch.optim.lr_scheduler, None
+def our_optimizer(name, settings, extra):
+    changes = {
+        "plain": {},
+        "step_decay": {"lr": nn.StepDecay(settings["lr"], 2, 0.5)},
+        "cosine": {"lr": nn.CosineDecay(settings["lr"], STEPS)},
+        "clip_norm": {"clip_norm": CLIP_NORM},
+        "clip_value": {"clip_value": CLIP_VALUE},
+    }
+    return getattr(nn, name)(**settings | changes[extra])
+
+
+def their_step(torch, parameters, name, settings, extra):
+    """A function that takes the same step as `our_optimizer`."""
+    optimizer, scheduler = getattr(torch.optim, name)(parameters, **settings), None
     if extra == "step_decay":
-        settings = {**settings, "lr": nn.StepDecay(rate, 2, 0.5)}
-        scheduler = schedulers.StepLR(theirs, 2, 0.5)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
     elif extra == "cosine":
-        settings = {**settings, "lr": nn.CosineDecay(rate, STEPS)}
-        scheduler = schedulers.CosineAnnealingLR(theirs, STEPS)
-    elif extra != "plain":
-        settings = {**settings, extra: 0.5 if extra == "clip_norm" else 0.05}
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
     def step():
-        if extra.startswith("clip"):
-            clip = getattr(torch.nn.utils, extra.replace("clip", "clip_grad") + "_")
-            clip(parameters, settings[extra])
-        theirs.step()
-        theirs.zero_grad()
+        if extra == "clip_norm":
+            torch.nn.utils.clip_grad_norm_(parameters, CLIP_NORM)
+        elif extra == "clip_value":
+            torch.nn.utils.clip_grad_value_(parameters, CLIP_VALUE)
+        optimizer.step()
+        optimizer.zero_grad()
         if scheduler:
             scheduler.step()
 
-    return getattr(nn, name)(**settings), step
+    return step
 
 
 @pytest.mark.parametrize(("make", "seed"), plans(quick=20, slow=210))
-def test_training_steps(make, seed, backend, compare):
-    plan, rng = make(1000 + seed), np.random.default_rng(seed)
+def test_training_steps(make, seed, backend, compare, pytorch):
+    plan = make(1000 + seed)
     print(plan)
-    net = plan.build(backend)
-    twin = Twin(plan, net)
-    optimizer, torch_step = optimizer_pair(seed, twin.trainable)
-    net.compile(optimizer, plan.loss_objects(), loss_weights=plan.loss_weights)
-    start = twin.get_weights()
-    for _ in range(STEPS):
-        x, y, _, _, loss = twin.clear_batch(rng, training=True)
-        compare("loss", net.train_step(x, y), [loss], OUTPUT_TOLERANCE, [LOSS_FLOOR])
-        loss.backward()
-        expected = [item.grad.numpy() for item in twin.trainable]
-        compare(
-            "gradients", net.get_gradients(), expected, GRADIENT_TOLERANCE, floors_for(expected)
-        )
-        torch_step()
+    net = build(plan, backend)
+    rule = *OPTIMIZERS[seed % len(OPTIMIZERS)], EXTRAS[seed % len(EXTRAS)]
+    net.compile(our_optimizer(*rule), plan.loss_objects(), loss_weights=plan.loss_weights)
+    start = [array.astype(np.float64) for array in net.get_weights()]
 
-    found, expected = (
-        [after - before for after, before in zip(side.get_weights(), start, strict=True)]
-        for side in (net, twin)
-    )
+    def changes_in(side):
+        return [after - before for after, before in zip(side.get_weights(), start, strict=True)]
+
+    def question(torch):
+        (twin, run), steps = twin_of(plan, net), []
+        step = their_step(torch, twin.trainable, *rule)
+        for _ in range(STEPS):
+            number, _, _, loss = run(training=True)
+            loss.backward()
+            steps.append((number, loss, [item.grad.clone() for item in twin.trainable]))
+            step()
+        number, _, _, loss = run(training=False)
+        return steps, changes_in(twin), number, loss
+
+    steps, changes, last_number, last_loss = pytorch(question, sketch=True)
+    for number, loss, expected in steps:
+        found = net.train_step(*batch(plan, number))
+        compare("loss", found, [loss], OUTPUT_TOLERANCE, [LOSS_FLOOR])
+        found = net.get_gradients()
+        compare("gradients", found, expected, GRADIENT_TOLERANCE, floors_for(expected))
+
     # float32 rounds a weight at every step, so a change below this cannot be held to the tolerance.
     rounding = STEPS * 2.0**-24 / GRADIENT_TOLERANCE
-    floors = np.maximum([rounding * np.linalg.norm(item) for item in start], floors_for(expected))
-    compare("weight changes", found, expected, GRADIENT_TOLERANCE, list(floors))
+    floors = np.maximum([rounding * norm(item) for item in start], floors_for(changes))
+    compare("weight changes", changes_in(net), changes, GRADIENT_TOLERANCE, list(floors))
 
-    x, y, _, _, loss = twin.clear_batch(rng, training=False)
-    compare("loss", net.evaluate(x, y)["loss"], [loss], OUTPUT_TOLERANCE, [LOSS_FLOOR])
+    found = net.evaluate(*batch(plan, last_number))["loss"]
+    compare("loss", found, [last_loss], OUTPUT_TOLERANCE, [LOSS_FLOOR])

@@ -143,6 +143,7 @@ def test_bad_arguments():
         check(nn.ReLU())
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 60))]
 )

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from support.recordings import Draws
 
 import minidnn as nn
 
-RNG = np.random.default_rng(0)
+RNG = Draws(0)
 LOGITS = RNG.standard_normal((7, 4), np.float32) * 3
 LABELS = np.array([0, 3, 1, 1, 2, 0, 1])
 MAPS = RNG.standard_normal((3, 2, 5, 4), np.float32)
@@ -42,22 +43,23 @@ def measure(loss, output, y, backend, data_format="channels_last", **weights):
 
 
 @pytest.fixture
-def check(backend):
-    torch = pytest.importorskip("torch")
-
+def check(backend, pytorch):
     def check(loss, output, y, reference, **weights):
         """`reference(functional, output, target)` gets float64 tensors with channels second."""
-        leaf, target = (
-            torch.tensor(output, dtype=torch.float64, requires_grad=True),
-            torch.tensor(y),
-        )
-        if target.is_floating_point():
-            target = target.double().movedim(-1, 1)
-        expected = reference(torch.nn.functional, leaf.movedim(-1, 1), target)
-        expected.backward()
+
+        def question(torch):
+            leaf = torch.tensor(output, dtype=torch.float64, requires_grad=True)
+            target = torch.tensor(y)
+            if target.is_floating_point():
+                target = target.double().movedim(-1, 1)
+            value = reference(torch.nn.functional, leaf.movedim(-1, 1), target)
+            value.backward()
+            return value.item(), leaf.grad
+
+        expected_loss, expected_gradient = pytorch(question)
         logs, gradient = measure(loss, output, y, backend, **weights)
-        assert logs["loss"] == pytest.approx(expected.item(), rel=1e-5)
-        assert_allclose(gradient, leaf.grad.numpy(), rtol=1e-4, atol=1e-7)
+        assert logs["loss"] == pytest.approx(expected_loss, rel=1e-5)
+        assert_allclose(gradient, expected_gradient, rtol=1e-4, atol=1e-7)
 
     return check
 

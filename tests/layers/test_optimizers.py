@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.recordings import Draws
 
 import minidnn as nn
 
-RNG = np.random.default_rng(0)
+RNG = Draws(0)
 X, Y = RNG.standard_normal((16, 11), np.float32), RNG.standard_normal((16, 3), np.float32)
 
 
@@ -17,20 +18,25 @@ def linear(optimizer, backend):
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adamax", "Adagrad", "RMSprop"])
-def test_defaults_are_pytorchs(name, backend):
-    torch = pytest.importorskip("torch")
+def test_defaults_are_pytorchs(name, backend, pytorch):
+    start = Draws(1).standard_normal((11, 3), np.float32) / 4
+
+    def question(torch):
+        kernel = torch.tensor(start, dtype=torch.float64, requires_grad=True)
+        optimizer = getattr(torch.optim, name)([kernel])
+        for _ in range(30):
+            optimizer.zero_grad()
+            (torch.tensor(X).double() @ kernel - torch.tensor(Y)).square().mean().backward()
+            optimizer.step()
+        return optimizer.defaults, kernel.detach().numpy() - start
+
+    defaults, expected = pytorch(question)
     net = linear(name.lower(), backend)
-    (start,) = net.get_weights()
-    kernel = torch.tensor(start, dtype=torch.float64, requires_grad=True)
-    optimizer = getattr(torch.optim, name)([kernel])
-    shared = optimizer.defaults.keys() & net.optimizer.get_config().keys()
-    assert all(getattr(net.optimizer, key) == optimizer.defaults[key] for key in shared)
+    net.set_weights([start])
+    for key in defaults.keys() & net.optimizer.get_config().keys():
+        assert_array_equal(getattr(net.optimizer, key), defaults[key], key)
     for _ in range(30):
         net.train_step(X, Y)
-        optimizer.zero_grad()
-        (torch.tensor(X).double() @ kernel - torch.tensor(Y)).square().mean().backward()
-        optimizer.step()
-    expected = kernel.detach().numpy() - start
     assert_allclose(net.get_weights()[0] - start, expected, rtol=1e-4, atol=1e-6)
 
 
@@ -43,14 +49,17 @@ def test_defaults_are_pytorchs(name, backend):
         (nn.OneCycle(0.1, 40, 0.13), "OneCycleLR", (0.1, 40, None, None, 0.13)),
     ],
 )
-def test_schedule_gives_pytorchs_rates(schedule, torch_name, settings):
-    torch = pytest.importorskip("torch")
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
-    scheduler = getattr(torch.optim.lr_scheduler, torch_name)(optimizer, *settings)
-    for step in range(40):
-        assert schedule(step) == pytest.approx(scheduler.get_last_lr()[0], rel=1e-9)
-        optimizer.step()
-        scheduler.step()
+def test_schedule_gives_pytorchs_rates(schedule, torch_name, settings, pytorch):
+    def question(torch):
+        optimizer, rates = torch.optim.SGD([torch.zeros(1)], lr=0.1), []
+        scheduler = getattr(torch.optim.lr_scheduler, torch_name)(optimizer, *settings)
+        for _ in range(40):
+            rates += scheduler.get_last_lr()
+            optimizer.step()
+            scheduler.step()
+        return rates
+
+    assert list(map(schedule, range(40))) == pytest.approx(pytorch(question), rel=1e-9)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 10])

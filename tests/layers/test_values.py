@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.recordings import Draws
 
 import minidnn as nn
 
-X = np.random.default_rng(0).standard_normal((3, 4, 5, 6), np.float32)
+X = Draws(0).standard_normal((3, 4, 5, 6), np.float32)
 # Kinks, both sides of each, and values at which a naive formula overflows.
 EDGES = np.float32(
     [0, 1e-20, 1e-4, 0.5, 1, 2.999, 3, 3.001, 5.999, 6, 7, 15, 30, 89, 200, 1e4, 1e15]
@@ -31,14 +32,19 @@ def run(layer, x, backend):
         ("ELU", (0.4,), "ELU"),
     ],
 )
-def test_activation_matches_pytorch_at_kinks_and_extremes(name, arguments, torch_name, backend):
-    torch = pytest.importorskip("torch")
-    x = torch.tensor(EDGES, dtype=torch.float64, requires_grad=True)
-    y = getattr(torch.nn, torch_name)(*arguments)(x)
-    y.sum().backward()
+def test_activation_matches_pytorch_at_kinks_and_extremes(
+    name, arguments, torch_name, backend, pytorch
+):
+    def question(torch):
+        x = torch.tensor(EDGES, dtype=torch.float64, requires_grad=True)
+        y = getattr(torch.nn, torch_name)(*arguments)(x)
+        y.sum().backward()
+        return y, x.grad
+
+    y, dx = pytorch(question)
     net = nn.Sequential([getattr(nn, name)(*arguments)], EDGES.shape[1:], backend)
-    assert_allclose(net.forward(EDGES), y.detach().numpy(), rtol=1e-5, atol=1e-6)
-    assert_allclose(net.backward(np.ones_like(EDGES)), x.grad.numpy(), rtol=1e-5, atol=1e-6)
+    assert_allclose(net.forward(EDGES), y, rtol=1e-5, atol=1e-6)
+    assert_allclose(net.backward(np.ones_like(EDGES)), dx, rtol=1e-5, atol=1e-6)
 
 
 def local_response_norm(x, size, alpha, beta, k):
@@ -155,12 +161,17 @@ def test_same_padding_puts_the_odd_cell_after(backend):
         {"stride": 4, "padding": (1, 0), "output_padding": (3, 2)},
     ],
 )
-def test_transposed_convolution_matches_pytorch(settings, backend):
-    torch = pytest.importorskip("torch")
+def test_transposed_convolution_matches_pytorch(settings, backend, pytorch):
     net = nn.Sequential([nn.ConvTranspose2D(4, (3, 2), **settings)], X.shape[1:], backend)
-    kernel = torch.tensor(net.get_weights()[0]).permute(3, 2, 0, 1)
-    y = torch.conv_transpose2d(torch.tensor(X).permute(0, 3, 1, 2), kernel, **settings)
-    expected = y.permute(0, 2, 3, 1).numpy()
+    kernel, bias = net.get_weights()
+    kernel = Draws(1).standard_normal(kernel.shape, np.float32) / 4
+    net.set_weights([kernel, bias])
+
+    def question(torch):
+        x, weights = torch.tensor(X).permute(0, 3, 1, 2), torch.tensor(kernel).permute(3, 2, 0, 1)
+        return torch.conv_transpose2d(x.double(), weights.double(), **settings).permute(0, 2, 3, 1)
+
+    expected = pytorch(question)
     assert_allclose(net.predict(X), expected, rtol=1e-4, atol=1e-5)
     assert nn.gradient_check(net, X, expected + 1, coordinates=6) < 1e-4
 

@@ -23,6 +23,8 @@ from support.random_networks import random_graph, random_sequential
 import minidnn as nn
 from minidnn.graph.layer import LAYERS
 
+pytestmark = pytest.mark.ci
+
 SHAPES = {1: (11, 4), 2: (9, 7, 4), 3: (5, 6, 7, 2)}
 IMAGE = SHAPES[2]
 

@@ -8,6 +8,8 @@ from support.onnx_models import check_import, node, normal, onnx, write_model
 
 import minidnn as nn
 
+pytestmark = pytest.mark.ci
+
 
 @pytest.fixture
 def path(tmp_path):

@@ -8,6 +8,7 @@ from support.onnx_models import assert_same, kinds, normal, operators, run_onnx
 
 import minidnn as nn
 
+pytestmark = pytest.mark.ci
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 T, F = torch.nn, torch.nn.functional

@@ -18,6 +18,8 @@ from support.onnx_models import (
 
 import minidnn as nn
 
+pytestmark = pytest.mark.ci
+
 IMAGE = (4, 5, 6)
 
 

@@ -9,6 +9,8 @@ from support.onnx_models import onnx, run_onnx
 
 import minidnn as nn
 
+pytestmark = pytest.mark.ci
+
 PACKAGE = "onnx.backend.test.case.node"
 MODULES = [
     *("maxpool", "averagepool", "lppool", "globalaveragepool", "globalmaxpool", "maxunpool"),

@@ -15,6 +15,8 @@ from minidnn.backends.numpy import NumpyBackend
 torch = pytest.importorskip("torch")
 from minidnn.interop.torch import MaxPool2d_NHWC, Pooling  # noqa: E402
 
+pytestmark = pytest.mark.ci
+
 
 @pytest.fixture(autouse=True)
 def seeded():

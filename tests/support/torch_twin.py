@@ -3,6 +3,7 @@
 Its values are channels-first throughout. Importing this needs torch.
 """
 
+import itertools
 import math
 import re
 
@@ -145,20 +146,21 @@ class Twin:
             if not spec.frozen:
                 self.trainable += [item.requires_grad_() for item in self.weights[spec.name][:2]]
         self._dropout, self._masks = DropoutMasks(plan), {}
+        self._batches = itertools.count()
 
     def get_weights(self):
         return [item.detach().numpy().copy() for items in self.weights.values() for item in items]
 
-    def clear_batch(self, rng, training):
-        """Draw until there is no near-tie. Returns (x, y, torch inputs, outputs, loss)."""
+    def clear_batch(self, batch, training):
+        """Tries `batch(number)` until there is no near-tie: (number, inputs, outputs, loss)."""
         self._masks = self._dropout.draw(self.plan.batch_size) if training else {}
         statistics = [(item, item.clone()) for items in self.weights.values() for item in items[2:]]
-        for _ in range(500):
-            x, y = self.plan.batch(rng)
+        for number in itertools.islice(self._batches, 500):
+            x, y = batch(number)
             inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in x]
             try:
                 outputs = self._forward(inputs, training)
-                return x, y, inputs, outputs, self._loss(outputs, y if len(outputs) > 1 else [y])
+                return number, inputs, outputs, self._loss(outputs, y if len(outputs) > 1 else [y])
             except NearTie:
                 for item, before in statistics:
                     item.copy_(before)

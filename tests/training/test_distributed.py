@@ -14,7 +14,7 @@ import minidnn as nn
 
 pytest.importorskip("mpi4py")
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
+pytestmark = [pytest.mark.ci, pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")]
 RANKS = 3
 TIMEOUT = 300
 

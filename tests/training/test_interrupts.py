@@ -1,5 +1,6 @@
 """Real signals, sent within a child process."""
 
+import pytest
 from support.runs import run_python
 
 PRELUDE = """
@@ -23,6 +24,7 @@ PRELUDE = """
 """
 
 
+@pytest.mark.ci
 def test_a_run_interrupted_at_any_line_continues_exactly(backend):
     """The second epoch is run again and again, each time with the signal 17 lines later."""
     code = """
@@ -71,6 +73,7 @@ def test_a_run_interrupted_at_any_line_continues_exactly(backend):
     run_python(PRELUDE + code, backend)
 
 
+@pytest.mark.ci
 def test_ctrl_c_does_not_wait_for_slow_work(backend):
     """Each of these would outlast the child's time limit."""
     code = """

@@ -76,6 +76,7 @@ def test_requests_too_large_for_memory_raise_and_change_nothing(backend):
     run_python(PRELUDE + code, backend)
 
 
+@pytest.mark.ci
 @linux_only
 @pytest.mark.parametrize("sizes", [150, pytest.param(1000, marks=pytest.mark.slow)])
 def test_memory_is_flat_over_many_batch_sizes(backend, sizes):

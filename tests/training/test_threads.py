@@ -182,6 +182,7 @@ def test_copies_are_independent(backend, copier):
     assert callable(net.optimizer.lr)
 
 
+@pytest.mark.ci
 def test_fork_while_other_threads_predict_and_fit(backend):
     code = """
     import os, signal, sys, threading, time, warnings
