@@ -78,6 +78,14 @@ class Buffer:
         """Equal for two views of the same elements, whatever their shapes."""
         return self.storage, self.offset, self.size
 
+    @property
+    def stop(self) -> int:
+        return self.offset + self.size
+
+    def like(self, dtype: Any = None) -> Buffer:
+        """A new temporary of this shape."""
+        return Buffer.new(Space.TEMPORARY, self.shape, dtype or self.dtype, batched=self.batched)
+
     def reshape(self, *shape: int) -> Buffer:
         known = math.prod(length for length in shape if length != -1)
         shape = tuple(self.size // known if length == -1 else length for length in shape)
@@ -90,6 +98,12 @@ class Buffer:
     def view(self, flat: Any) -> Any:
         """This buffer's elements, given its storage as a flat array."""
         return flat[self.offset : self.offset + self.size].reshape(self.shape)
+
+
+def broadcast_strides(shape: Shape) -> Shape:
+    """Row-major, but 0 along the axes of length 1, which then repeat."""
+    steps = zip(shape, row_major_strides(shape), strict=True)
+    return tuple(stride if length > 1 else 0 for length, stride in steps)
 
 
 def row_major_strides(shape: Shape) -> Shape:

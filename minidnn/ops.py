@@ -7,11 +7,13 @@ overwrites what `written` names. `backends/numpy` is the executable definition o
 from __future__ import annotations
 
 import copy
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from minidnn.buffers import Array, Buffer, Shape, Space
+from minidnn.buffers import Array, Buffer, Shape, Space, Storage
 
 _Op = TypeVar("_Op", bound="Op")
 Reducer = Literal["max", "sum", "power"]
@@ -42,10 +44,14 @@ class Op:
     def writes(self) -> list[Buffer]:
         return list(self._buffers(written=True))
 
-    def with_buffers(self: _Op, replace: Callable[[Buffer], Buffer]) -> _Op:
+    def but(self: _Op, **fields: Any) -> _Op:
+        """A copy with these fields changed."""
         twin = copy.copy(self)
-        vars(twin).update({field: _replaced(value, replace) for field, value in vars(self).items()})
+        vars(twin).update(fields)
         return twin
+
+    def with_buffers(self: _Op, replace: Callable[[Buffer], Buffer]) -> _Op:
+        return self.but(**{field: _replaced(value, replace) for field, value in vars(self).items()})
 
 
 def _replaced(value: Any, replace: Callable[[Buffer], Buffer]) -> Any:
@@ -205,7 +211,10 @@ class Fill(Op):
 
 @dataclass(eq=False, repr=False)
 class Copy(Op):
-    """Copies a block within each sample (or the whole, if not batched). The rest of `y` stays."""
+    """Copies a block within each sample (or the whole, if not batched). The rest of `y` stays.
+
+    `source` may visit an element more than once; `target` may not.
+    """
 
     x: Buffer
     y: Buffer
@@ -439,6 +448,31 @@ class Program(NamedTuple):
             else:
                 phases[-1].append(op)
         return phases
+
+    def __str__(self) -> str:
+        """One line an op: `results = Op(operands and settings other than defaults)  # layer`."""
+        numbers: dict[Storage, int] = defaultdict(itertools.count().__next__)
+
+        def shown(value: Any) -> str:
+            if type(value) is tuple:
+                return f"({', '.join(map(shown, value))})"
+            if not isinstance(value, Buffer):
+                return getattr(value, "__name__", str(value))
+            storage = value.storage
+            name = storage.name or f"{storage.space.name[0].lower()}{numbers[storage]}"
+            offset = f"@{value.offset}" if value.size < storage.size else ""
+            return f"{name}{offset}[{'x'.join(map(str, value.shape))}]"
+
+        def line(op: Op) -> str:
+            settings = ", ".join(
+                f"{field}={shown(value)}"
+                for field, value in vars(op).items()
+                if field not in (*op.written, "layer") and value != getattr(type(op), field, None)
+            )
+            results = f"{', '.join(map(shown, op.writes))} = " if op.writes else ""
+            return f"{results}{type(op).__name__}({settings})  # {op.layer}".removesuffix("  # ")
+
+        return "\n".join(map(line, self.ops))
 
 
 def named_buffers(ops: Sequence[Op], space: Space) -> dict[str, Buffer]:

@@ -2,42 +2,89 @@
 
 from __future__ import annotations
 
+import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from minidnn import ops
-from minidnn.buffers import Buffer, Space, row_major_strides
-from minidnn.ir.tape import Tape
+from minidnn.buffers import Buffer, Space, Storage, broadcast_strides
+from minidnn.compiler.builder import Builder
+from minidnn.compiler.copies import copy_gradient
+from minidnn.errors import ArgumentError
+from minidnn.ir.tape import by_channel
 
-Shares = Iterator[tuple[Buffer, Buffer]]  # (an operand, this op's share of its gradient)
+Share = tuple[Buffer, Buffer]  # A value, and some or all of its gradient.
+Shares = Iterator[Share]
 
 
 class Gradients:
-    def __init__(self, tape: Tape) -> None:
+    """The gradient of each value so far. `add` those of the outputs, and then `propagate`."""
+
+    def __init__(self, tape: Builder) -> None:
         self._tape = tape
-        self._totals: dict[object, Buffer] = {}
+        # For each storage, views that do not overlap, in order.
+        self._totals: dict[Storage, list[Share]] = defaultdict(list)
 
     def of(self, buffer: Buffer) -> Buffer | None:
-        total = self._totals.get(buffer.identity)
-        return total and total.reshape(*buffer.shape)
+        pieces = self._totals[buffer.storage][self._overlapping(buffer)]
+        return self._assembled(buffer, pieces) if pieces else None
 
     def add(self, buffer: Buffer, share: Buffer) -> None:
-        earlier, share = self.of(buffer), share.reshape(*buffer.shape)
-        self._totals[buffer.identity] = (
-            self._tape.binary("add", earlier, share) if earlier else share
-        )
+        totals, place = self._totals[buffer.storage], self._overlapping(buffer)
+        if earlier := totals[place]:
+            start = min(buffer.offset, earlier[0][0].offset)
+            size = max(buffer.stop, earlier[-1][0].stop) - start
+            whole = buffer if size == buffer.size else Buffer(buffer.storage, (size,), start)
+            terms = self._assembled(whole, earlier), self._assembled(whole, [(buffer, share)])
+            buffer, share = whole, self._tape.binary("add", *terms)
+        totals[place] = [(buffer, share)]
 
     def propagate(self, forward: Sequence[ops.Op]) -> None:
+        self._tape.overwritten.clear()
         for op in reversed(forward):
-            rule = _RULES.get(type(op))
-            dy = rule and self.of(op.writes[0])
-            if rule and dy:
-                self._tape.layer = op.layer
-                for operand, share in rule(self._tape, op, dy):
-                    self.add(operand, share)
+            if type(op) not in RULES:
+                raise _no_gradient(op, "it is missing from autodiff.RULES")
+            self._tape.layer = op.layer
+            results = {y: self.of(y) for y in op.writes if y.dtype.kind == "f"}
+            if not any(results.values()):
+                continue
+            if any(y.storage.space is Space.STATE for y in results):
+                raise _no_gradient(op, "it writes to an arena")
+            dys = [dy or self._tape.zeros(y) for y, dy in results.items()]
+            for operand, share in RULES[type(op)](self._tape, op, *dys):
+                self.add(operand, share)
+
+    def _overlapping(self, buffer: Buffer) -> slice:
+        totals = self._totals[buffer.storage]
+        first = bisect.bisect_right(totals, buffer.offset, key=lambda total: total[0].stop)
+        return slice(first, bisect.bisect_left(totals, buffer.stop, key=lambda t: t[0].offset))
+
+    def _assembled(self, whole: Buffer, pieces: Sequence[Share]) -> Buffer:
+        """The gradient of `whole`, from those of views that overlap it but not each other."""
+        if pieces[0][0].identity == whole.identity:
+            return pieces[0][1].reshape(*whole.shape)
+        total = self._tape.zeros(whole)
+        for view, share in pieces:
+            start, stop = max(view.offset, whole.offset), min(view.stop, whole.stop)
+            source, target = (ops.Strided((1,), start - item.offset) for item in (view, whole))
+            self._tape.emit(ops.Copy(share, total, (stop - start,), source, target))
+        return total
 
 
-def _conv(tape: Tape, op: ops.Conv, dy: Buffer) -> Shares:
+def _no_gradient(op: ops.Op, reason: str) -> ArgumentError:
+    where = f"{op.layer}: " if op.layer else ""
+    return ArgumentError(f"{where}cannot differentiate {type(op).__name__}: {reason}")
+
+
+def _constant(tape: Builder, op: ops.Op, *dys: Buffer) -> Shares:
+    yield from ()
+
+
+def _refuse(tape: Builder, op: ops.Op, *dys: Buffer) -> Shares:
+    raise _no_gradient(op, "it has no gradient, and an output depends on it")
+
+
+def _conv(tape: Builder, op: ops.Conv, dy: Buffer) -> Shares:
     dweights, dbias = tape.like(op.weights), op.bias and tape.like(op.bias)
     tape.emit(ops.ConvGradWeights(op.x, dy, dweights, dbias, op.window, op.groups))
     yield op.weights, dweights
@@ -47,31 +94,42 @@ def _conv(tape: Tape, op: ops.Conv, dy: Buffer) -> Shares:
     yield op.x, tape.emit(ops.ConvGradData(dy, op.weights, dx, op.window, op.groups)).dx
 
 
-def _transposed_conv(tape: Tape, op: ops.ConvGradData, dy: Buffer) -> Shares:
+def _transposed_conv(tape: Builder, op: ops.ConvGradData, dy: Buffer) -> Shares:
     dweights = tape.like(op.weights)
     tape.emit(ops.ConvGradWeights(dy, op.dy, dweights, None, op.window, op.groups))
     yield op.weights, dweights
     yield op.dy, tape.emit(ops.Conv(dy, op.weights, None, tape.like(op.dy), op.window, op.groups)).y
 
 
-def _pool(tape: Tape, op: ops.Pool, dy: Buffer) -> Shares:
+def _pool(tape: Builder, op: ops.Pool, dy: Buffer) -> Shares:
+    if op.reducer == "max" and op.indices is None:
+        op.indices = op.y.like("int32")
     x, y = (op.x, op.y) if op.reducer == "power" else (None, None)
     dx = tape.like(op.x)
     tape.emit(ops.PoolGrad(dy, op.tables, dx, op.reducer, op.indices, x, y, op.p, op.signed))
     yield op.x, dx
 
 
-def _unpool(tape: Tape, op: ops.PoolGrad, dy: Buffer) -> Shares:
+def _unpool(tape: Builder, op: ops.PoolGrad, dy: Buffer) -> Shares:
     dx = tape.like(op.dy)
-    if op.indices is None:
-        tape.emit(ops.Pool(dy, op.tables, dx, op.reducer))
+    if op.reducer == "sum":
+        tape.emit(ops.Pool(dy, op.tables, dx, "sum"))
+    elif op.reducer == "max" and op.indices:
+        tape.emit(ops.Gather(by_channel(dy), by_channel(op.indices), by_channel(dx)))
     else:
-        flat = (tape.batch, -1, dy.shape[-1])
-        tape.emit(ops.Gather(dy.reshape(*flat), op.indices.reshape(*flat), dx.reshape(*flat)))
+        raise _no_gradient(op, "it has a gradient only for sums and maxima")
     yield op.dy, dx
 
 
-def _map(tape: Tape, op: ops.Map, dy: Buffer) -> Shares:
+def _gather(tape: Builder, op: ops.Gather, dy: Buffer) -> Shares:
+    yield op.x, tape.emit(ops.Scatter(dy, op.indices, tape.like(op.x))).y
+
+
+def _scatter(tape: Builder, op: ops.Scatter, dy: Buffer) -> Shares:
+    yield op.x, tape.emit(ops.Gather(dy, op.indices, tape.like(op.x))).y
+
+
+def _map(tape: Builder, op: ops.Map, dy: Buffer) -> Shares:
     if op.function == "affine":
         yield op.x, tape.map("affine", dy, op.a)
     else:
@@ -79,7 +137,7 @@ def _map(tape: Tape, op: ops.Map, dy: Buffer) -> Shares:
         yield op.x, tape.emit(ops.MapGrad(op.function, saved, dy, tape.like(dy), op.a, op.b)).dx
 
 
-def _binary(tape: Tape, op: ops.Binary, dy: Buffer) -> Shares:
+def _binary(tape: Builder, op: ops.Binary, dy: Buffer) -> Shares:
     for operand, other in ((op.a, op.b), (op.b, op.a)):
         share = dy if op.function == "add" else tape.binary("multiply", dy, other)
         if operand.shape != share.shape or operand.batched != share.batched:
@@ -87,61 +145,81 @@ def _binary(tape: Tape, op: ops.Binary, dy: Buffer) -> Shares:
         yield operand, share
 
 
-def _reduce(tape: Tape, op: ops.Reduce, dy: Buffer) -> Shares:
-    steps = zip(dy.shape[1:], row_major_strides(dy.shape[1:]), strict=True)
-    repeating = ops.Strided(tuple(stride if length > 1 else 0 for length, stride in steps))
-    yield op.x, tape.select(dy, op.x.shape[1:], repeating)
+def _reduce(tape: Builder, op: ops.Reduce, dy: Buffer) -> Shares:
+    if dy.batched:
+        yield op.x, tape.select(dy, op.x.shape[1:], ops.Strided(broadcast_strides(dy.shape[1:])))
+    else:
+        yield op.x, tape.binary("add", tape.zeros(op.x), dy)
 
 
-def _copy(tape: Tape, op: ops.Copy, dy: Buffer) -> Shares:
-    dx = tape.like(op.x)
-    if op.x.size > op.y.size:
-        tape.emit(ops.Fill(dx))
-    yield op.x, tape.emit(ops.Copy(dy, dx, op.block, op.target, op.source)).y
+def _copy(tape: Builder, op: ops.Copy, dy: Buffer) -> Shares:
+    yield op.x, copy_gradient(tape, op, dy)
 
 
-def _norm(tape: Tape, op: ops.Norm, dy: Buffer) -> Shares:
+def _moments(tape: Builder, op: ops.Moments, dmean: Buffer, dvariance: Buffer) -> Shares:
+    centred = tape.binary("add", op.x, tape.map("affine", op.mean, -1.0))
+    spread = tape.binary("multiply", centred, tape.map("affine", dvariance, 2.0))
+    yield op.x, tape.map("affine", tape.binary("add", spread, dmean), op.mean.size / op.x.size)
+
+
+def _norm(tape: Builder, op: ops.Norm, dy: Buffer) -> Shares:
     statistics = (op.x, op.mean, op.variance)
     dscale, dshift, dx = tape.like(op.scale), tape.like(op.shift), tape.like(op.x)
     tape.emit(ops.NormGradWeights(*statistics, dy, dscale, dshift, op.eps))
-    from_batch = op.mean.storage.space is Space.TEMPORARY
-    sums = (dscale, dshift) if from_batch else (None, None)
+    source = tape.first_user(op.mean)
+    # Where the statistics are x's own, NormGradData includes what flows through them.
+    own = isinstance(source, ops.Moments) and (source.x, *source.writes) == statistics
+    sums = (dscale, dshift) if own else (None, None)
     tape.emit(ops.NormGradData(*statistics, op.scale, dy, sums[0], sums[1], dx, op.eps))
     yield from ((op.scale, dscale), (op.shift, dshift), (op.x, dx))
+    if not own:
+        variance = tape.map("affine", op.variance, 1.0, op.eps)
+        # mean: -scale * dshift / sqrt(variance). variance: -scale * dscale / (2 * variance).
+        for operand, total, power in ((op.mean, dshift, -0.5), (op.variance, dscale, -1.0)):
+            slope = tape.binary("multiply", op.scale, tape.map("power", variance, power))
+            yield operand, tape.map("affine", tape.binary("multiply", slope, total), 0.5 / power)
 
 
-def _softmax(tape: Tape, op: ops.Softmax, dy: Buffer) -> Shares:
+def _softmax(tape: Builder, op: ops.Softmax, dy: Buffer) -> Shares:
     yield op.x, tape.emit(ops.SoftmaxGrad(op.y, dy, tape.like(dy))).dx
 
 
-def _dropout(tape: Tape, op: ops.Dropout, dy: Buffer) -> Shares:
-    yield op.x, tape.emit(ops.Dropout(dy, op.random, tape.like(dy), op.stream, op.rate)).y
+def _dropout(tape: Builder, op: ops.Dropout, dy: Buffer) -> Shares:
+    yield op.x, tape.emit(op.but(x=dy, y=tape.like(dy))).y
 
 
-def _jitter(tape: Tape, op: ops.Jitter, dy: Buffer) -> Shares:
-    undo = ops.Jitter(dy, op.random, tape.like(dy), op.stream, op.flip, op.reach, inverse=True)
-    yield op.x, tape.emit(undo).y
+def _jitter(tape: Builder, op: ops.Jitter, dy: Buffer) -> Shares:
+    yield op.x, tape.emit(op.but(x=dy, y=tape.like(dy), inverse=not op.inverse)).y
 
 
-def _host(tape: Tape, op: ops.Host, dy: Buffer) -> Shares:
+def _host(tape: Builder, op: ops.Host, *dys: Buffer) -> Shares:
+    if op not in tape.host_gradients:
+        raise _no_gradient(op, "its function has no entry in host_gradients")
     shares = tuple(map(tape.like, op.inputs))
-    tape.emit(ops.Host(tape.host_gradients[op], (dy,), shares))
+    tape.emit(ops.Host(tape.host_gradients[op], dys, shares))
     yield from zip(op.inputs, shares, strict=True)
 
 
-# Moments has no rule because NormGradData includes its share.
-_RULES: dict[type[ops.Op], Callable[[Tape, Any, Buffer], Shares]] = {
+# Every op. A rule gets the gradient of each float result, and yields its operands' shares.
+RULES: dict[type[ops.Op], Callable[..., Shares]] = {
     ops.Conv: _conv,
     ops.ConvGradData: _transposed_conv,
     ops.Pool: _pool,
     ops.PoolGrad: _unpool,
+    ops.Gather: _gather,
+    ops.Scatter: _scatter,
     ops.Map: _map,
     ops.Binary: _binary,
     ops.Reduce: _reduce,
     ops.Copy: _copy,
+    ops.Moments: _moments,
     ops.Norm: _norm,
     ops.Softmax: _softmax,
     ops.Dropout: _dropout,
     ops.Jitter: _jitter,
     ops.Host: _host,
+    **dict.fromkeys((ops.Fill, ops.FractionalTables, ops.Pause), _constant),
+    **dict.fromkeys((ops.ConvGradWeights, ops.MapGrad, ops.SoftmaxGrad), _refuse),
+    **dict.fromkeys((ops.NormGradWeights, ops.NormGradData), _refuse),
+    **dict.fromkeys((ops.Loss, ops.Guard, ops.Update, ops.Blend, ops.Tally), _refuse),
 }

@@ -2,17 +2,60 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import TypeVar
 
 from minidnn import ops
-from minidnn.buffers import Buffer, Space, Storage
+from minidnn.buffers import Array, Buffer, Space, Storage
 from minidnn.ir.tape import Tape
+
+_Op = TypeVar("_Op", bound=ops.Op)
 
 
 class Builder(Tape):
+    """Gives each temporary one value: one op writes it, or Fill and Copy assemble it, before any
+    op reads it. Gradients, passes and backends all rely on that.
+    """
+
     def __init__(self, batch: int, dtype: object, training: bool = False) -> None:
         super().__init__(batch, dtype, training)
         self._destinations: dict[Storage, Buffer] = {}
+        # For each temporary, the cells that the copies differentiated so far have written.
+        self.overwritten: dict[Storage, Array] = {}
+        self._users: dict[Storage, list[ops.Op]] = defaultdict(list)
+        self._finished: set[Storage] = set()  # Read, or written by an op that does not assemble.
+
+    def emit(self, op: _Op) -> _Op:
+        self._finished.update(x.storage for x in op.reads)
+        for y in (y for y in op.writes if y.storage.space is Space.TEMPORARY):
+            continues = isinstance(op, ops.Copy) and y.storage not in self._finished
+            if y.storage in self._users and not continues:
+                self._retire(y, op)
+            if not isinstance(op, ops.Fill | ops.Copy):
+                self._finished.add(y.storage)
+        for buffer in op.reads + op.writes:
+            self._users[buffer.storage].append(op)
+        return super().emit(op)
+
+    def _retire(self, y: Buffer, overwriter: ops.Op) -> None:
+        """Move the value that `y` has had so far to a temporary of its own."""
+        old = y.like()
+
+        def renamed(buffer: Buffer) -> Buffer:
+            return old.reshape(*buffer.shape) if buffer.storage is y.storage else buffer
+
+        results = {field: getattr(overwriter, field) for field in overwriter.written}
+        for op in (*self._users.pop(y.storage), overwriter):
+            vars(op).update(vars(op.with_buffers(renamed)))
+        vars(overwriter).update(results)
+        self._finished.discard(y.storage)
+        if isinstance(overwriter, ops.Copy):
+            self.copy(old, y)
+
+    def first_user(self, buffer: Buffer) -> ops.Op:
+        """For a temporary, the op that writes it."""
+        return self._users[buffer.storage][0]
 
     def deliver(self, value: Buffer, destination: Buffer) -> None:
         """Have `value` end up in an output or arena: written there directly, if it can be."""

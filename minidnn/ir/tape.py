@@ -31,6 +31,7 @@ class Tape:
         self.ops: list[ops.Op] = []
         self.layer = ""
         self.random = Buffer.new(Space.INPUT, (2,), np.uint32, name="random")
+        # For a Host op: `function(memo, *output gradients)` returns its inputs' gradients.
         self.host_gradients: dict[ops.Op, Callable[..., Sequence[Array]]] = {}
         # (running, batch value, keep, take): applied once the step is known to be sound.
         self.blends: list[tuple[Buffer, Buffer, float, float]] = []
@@ -54,8 +55,10 @@ class Tape:
         return Buffer.new(Space.TEMPORARY, (self.batch, *shape), dtype or self.dtype, batched=True)
 
     def like(self, buffer: Buffer, dtype: Any = None) -> Buffer:
-        dtype = dtype or buffer.dtype
-        return Buffer.new(Space.TEMPORARY, buffer.shape, dtype, batched=buffer.batched)
+        return buffer.like(dtype)
+
+    def zeros(self, like: Buffer) -> Buffer:
+        return self.emit(ops.Fill(like.like())).y
 
     def constant(self, values: Any) -> Buffer:
         return Buffer.constant(np.array(values, self.dtype))
@@ -68,7 +71,7 @@ class Tape:
         rank = max(len(a.shape), len(b.shape))
 
         def aligned(x: Buffer) -> Buffer:
-            lead = int(x.batched)
+            lead = 1 if x.batched else 0
             return x.reshape(*x.shape[:lead], *(1,) * (rank - len(x.shape)), *x.shape[lead:])
 
         a, b = aligned(a), aligned(b)

@@ -68,7 +68,7 @@ def _product(
     channels, columns = left.shape[-1] // groups, width // groups
     rows, depth = math.prod(sites[:4]), math.prod(kernel[:3]) * channels
     if name == "GRAD_WEIGHTS":
-        rows, depth = depth + (end.last_row is not None), rows
+        rows, depth = depth + (1 if end.last_row else 0), rows
 
     if groups > 1 and columns < NARROWEST_TILED_GROUP:
         function, block = library.variant("conv_direct", name), BLOCK

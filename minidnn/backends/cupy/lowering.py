@@ -25,7 +25,7 @@ from minidnn.backends.cupy.launches import (
     typed,
     walk,
 )
-from minidnn.buffers import Buffer, Shape, Space, Storage, row_major_strides
+from minidnn.buffers import Buffer, Space, Storage, broadcast_strides, row_major_strides
 from minidnn.errors import BackendError
 
 # A sum is cut into parts until it has enough threads to fill a large GPU.
@@ -140,11 +140,7 @@ def _map_grad(op: ops.MapGrad) -> Launches:
 
 
 def _binary(op: ops.Binary) -> Launches:
-    def repeated(shape: Shape) -> tuple[Any, ...]:
-        strides = zip(shape, row_major_strides(shape), strict=True)
-        return walk(op.y.shape, [stride if length > 1 else 0 for length, stride in strides])
-
-    walks = repeated(op.a.shape), repeated(op.b.shape)
+    walks = (walk(op.y.shape, broadcast_strides(x.shape)) for x in (op.a, op.b))
     yield elementwise(op.y.size, "binary", op.function == "multiply", *walks, op.a, op.b, op.y)
 
 

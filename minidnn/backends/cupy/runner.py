@@ -125,8 +125,8 @@ class CupyRunner(Runner):
         """Flat arrays for the temporaries, which share a workspace, and for the constants."""
         device = self.device
         used = [[buffer.storage for buffer in step.buffers] for step in steps]
-        moments = [[item for item in moment if item.space is Space.TEMPORARY] for moment in used]
-        offsets, total = memory.place(moments, lambda storage: storage.nbytes)
+        live = [[item for item in step if item.space is Space.TEMPORARY] for step in used]
+        offsets, total = memory.place(live, lambda storage: storage.nbytes)
         workspace = device.cupy.empty(total, np.uint8)
         arrays = {
             storage: device.view(workspace, offset, storage.size, storage.dtype)
