@@ -12,7 +12,7 @@ from minidnn.backends.avx import geometry, winograd
 from minidnn.backends.avx.calls import Emitter, divide_up, table, temporary
 from minidnn.backends.avx.fused import Fused
 from minidnn.backends.avx.geometry import Frame, Reaches
-from minidnn.backends.avx.normalization import fold_norm, sum_channels
+from minidnn.backends.avx.normalization import sum_channels
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Array, Buffer, Shape, row_major_strides
 
@@ -106,7 +106,7 @@ def _takes_whole_batch(emitter: Emitter, filters: Filters, rows: int) -> bool:
 
 def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
     """A convolution or its data gradient. `fast` allows the specialised kernels."""
-    op, scale, bias = fused.first, None, None
+    op, scale, bias = fused.first, fused.scale, None
     assert not isinstance(op, ops.Norm)
     filters = Filters.of(op.weights, op.groups, transposed=isinstance(op, ops.ConvGradData))
     if isinstance(op, ops.Conv):
@@ -115,8 +115,6 @@ def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
     else:
         x, y = op.dy, op.dx
         phases = geometry.backward_reaches(y.shape[1:4], filters.kernel, op.window)
-    if fused.norm:
-        scale, bias = fold_norm(emitter, fused.norm, bias)
     kernel = choose(filters, x, y, op.window, emitter.tuning) if fast else filters.direct_kernel
 
     frame = Frame.around(x.shape[1:], phases, filters.slack(emitter.lanes))

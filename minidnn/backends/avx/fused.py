@@ -12,15 +12,15 @@ from minidnn.buffers import Buffer
 @dataclass
 class Epilogue:
     """What a kernel does to its results in registers: add, then clamp or, given the clamp's
-    output as `gate`, apply its gradient.
+    output as `clamped`, apply its gradient.
     """
 
     addend: Buffer | None = None
-    gate: Buffer | None = None
+    clamped: Buffer | None = None
     limits: tuple[float, float] | None = None
 
     def fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"addend": self.addend, "clamped": self.gate}
+        fields: dict[str, Any] = {"addend": self.addend, "clamped": self.clamped}
         if self.limits:
             fields.update(clamps=1, low=self.limits[0], high=self.limits[1])
         return {name: value for name, value in fields.items() if value is not None}
@@ -28,12 +28,12 @@ class Epilogue:
 
 @dataclass(eq=False)
 class Fused(ops.Op):
-    """`first`, then a norm with fixed statistics, then a max pool, then the epilogue, into `y`."""
+    """`first`, with its filters times `scale`, then a max pool, then the epilogue, into `y`."""
 
     first: ops.Conv | ops.ConvGradData | ops.Norm
     y: Buffer
     epilogue: Epilogue
-    norm: ops.Norm | None = None
+    scale: Buffer | None = None
     pool: ops.Pool | None = None
 
     def __post_init__(self) -> None:

@@ -33,18 +33,11 @@ def moments(emitter: Emitter, op: ops.Moments) -> None:
     emitter.call("merge_moments", "MergeMoments", "mean variance", merge)
 
 
-def fold_norm(emitter: Emitter, op: ops.Norm, bias: Buffer | None) -> tuple[Buffer, Buffer]:
-    """What to multiply a convolution's filters by, and its new bias."""
-    offset = temporary(op.mean.size)
-    given = {"mean": op.mean, "scale": op.scale, "shift": op.shift, "bias": bias}
-    return _factors(emitter, op.variance, op.eps, **given, offset=offset), offset
-
-
 def norm(emitter: Emitter, op: ops.Norm, y: Buffer, epilogue: Epilogue) -> None:
     fields = {**_sizes(emitter, op.x), "x": op.x, "y": y, "epilogue": epilogue.fields()}
     gain = _factors(emitter, op.variance, op.eps, scale=op.scale)
     fields.update(mean=op.mean, slope=gain, offset=op.shift)
-    cheap = epilogue.addend is None and epilogue.gate is None
+    cheap = epilogue.addend is None and epilogue.clamped is None
     cycles = 3 * emitter.vectors(y)
     emitter.call("norm", "Norm", "y", fields, cycles=cycles, parts=fields["positions"], cheap=cheap)
 

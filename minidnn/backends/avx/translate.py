@@ -20,7 +20,7 @@ from minidnn.buffers import Buffer
 def translate(program: ops.Program, tuning: Tuning, fast: bool) -> list[Step]:
     """Without `fast` there is no fusion and no Winograd: one plain kernel for each op."""
     emitter = Emitter(program.batch, tuning)
-    for op in fuse(program.ops, tuning) if fast else program.ops:
+    for op in fuse(program, tuning).ops if fast else program.ops:
         emitter.layer = op.layer
         if isinstance(op, ops.Conv | ops.ConvGradData | ops.Norm):
             op = Fused(op, op.writes[0], Epilogue())
