@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from pathlib import PurePosixPath
 
 from minidnn import arguments
 
@@ -35,12 +36,8 @@ def usable_cores() -> int:
 
 def _quotas() -> list[float]:
     """The CPU limits, in cores, of this process's control groups and of those above them."""
-    groups = {line.split(":", 2)[-1] for line in _words(CGROUP_MEMBERSHIP)} | {"/"}
-    paths = {
-        "/".join(parts[:depth])
-        for parts in (group.split("/") for group in groups)
-        for depth in range(1, len(parts) + 1)
-    }
+    groups = [PurePosixPath(line.split(":", 2)[-1]) for line in [*_words(CGROUP_MEMBERSHIP), "/"]]
+    paths = {path for group in groups for path in (group, *group.parents)}
     quotas = []
     for path in paths:
         version_1 = f"{CGROUP_ROOT}/cpu{path}/cpu.cfs_"

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minidnn.data import storage
 from minidnn.data.dataset import Dataset
 from minidnn.data.images import conform
 from minidnn.data.parts import Options, Part, listing
 from minidnn.errors import DataError, ShapeError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 def assemble(train: Part, options: Options) -> Dataset:

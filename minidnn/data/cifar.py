@@ -5,16 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minidnn.data import storage
 from minidnn.data.parts import Options, Part
 from minidnn.errors import DataError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 RECORD_BYTES = 1 + 3 * 32 * 32
 CLASSES = 10

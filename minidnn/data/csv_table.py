@@ -7,18 +7,16 @@ from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minidnn.data import storage
 from minidnn.data.csv_layout import Layout, find_layout
 from minidnn.data.csv_text import Row, is_number, open_table
 from minidnn.data.parts import Options, Part
 from minidnn.errors import DataError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 MAX_LABEL_CHARACTERS = 256
 _BLOCK_CELLS = 1 << 17

@@ -89,7 +89,8 @@ def _encoding(data: bytes) -> str | None:
     """The encoding of the text that begins with `data`, or None if it is no text."""
     import chardet
 
-    data = data.replace(b"\x1a", b" ")  # An old file's last byte, Ctrl-Z, is no sign of binary.
+    # Old files hold Ctrl-Z and ASCII's separators, which would make a short one look binary.
+    data = re.sub(rb"[\x1a-\x1f]", b" ", data)
     return chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
 
 
@@ -99,7 +100,7 @@ def _sample(path: Path) -> bytes:
         sample = head = stream.read(_SAMPLE_BYTES)
         while sample.isascii() and (piece := stream.read(_SAMPLE_BYTES)):
             sample = head + piece
-        return sample + stream.read(storage.CHUNK_BYTES)
+        return sample + stream.read(4 * _SAMPLE_BYTES)  # past the 200 kB that chardet reads
 
 
 def _lines(path: Path, encoding: str) -> Generator[str, None, None]:

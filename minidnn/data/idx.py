@@ -6,16 +6,14 @@ import math
 import re
 import struct
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minidnn.data import storage
 from minidnn.data.parts import Options, Part, listing, role
 from minidnn.errors import DataError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

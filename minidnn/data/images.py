@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from minidnn import arguments
 from minidnn.data import decoding
 from minidnn.data.decoding import MAX_PIXELS, ImageSource, over_white, pillow
 from minidnn.errors import ArgumentError, ShapeError
-
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, NDArray
 
 Size: TypeAlias = int | Sequence[int]
 

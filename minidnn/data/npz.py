@@ -11,17 +11,15 @@ import math
 import tokenize
 import zipfile
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 
 from minidnn.data import storage
 from minidnn.data.parts import Options, Part, choose_parts, listing, words
 from minidnn.errors import DataError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _IMAGE_WORDS = {"x", "image", "images", "imgs", "data", "inputs", "features", "pixels"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}

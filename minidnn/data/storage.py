@@ -11,14 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import IO, Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minidnn.errors import DataError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 MEMORY_LIMIT = 64 << 20  # arrays of more bytes than this stay on disk
 CHUNK_BYTES = 4 << 20

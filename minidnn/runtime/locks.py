@@ -70,7 +70,8 @@ class Gate:
         with turn:
             try:
                 self._queue[thread] = turn, writes
-                self._wait(thread, writes=writes)
+                if len(self._queue) > 1:
+                    self._wait(thread, writes=writes)
                 return call(*arguments)
             finally:
                 self._queue.pop(thread, None)

@@ -125,7 +125,7 @@ def test_a_short_file_keeps_its_labels_in_every_encoding(tmp_path, label):
     encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
     fits_windows = label.encode("cp1252", "ignore")
     for encoding in encodings + (["cp1252"] if fits_windows else []):
-        for end in ("", "\r\n", "\n\x1a"):
+        for end in ("", "\r\n", "\n\x1a", "\x1e"):
             content = f"{label}|0|0|0|0{end}".encode(encoding)
             assert read(tmp_path, content).class_names == [label], (encoding, end)
 
