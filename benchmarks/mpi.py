@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from minidnn.cli.models import recipe
 from minidnn.diagnostics.reports import format_table
+from minidnn.recipes.models import Settings, recipe
 
 CASES = [(name, batch) for name in ("lenet", "convnet") for batch in (64, 256)]
 SAMPLES = 4096
@@ -33,7 +33,7 @@ def step_times(backend: str, seconds: float) -> list[float]:
     x, y = rng.random((SAMPLES, 28, 28, 1), np.float32), rng.integers(0, 10, SAMPLES)
     medians = []
     for name, batch in CASES:
-        net = recipe(name, x.shape[1:], 10, SAMPLES, backend=backend, value_range=(0, 1)).network
+        net = recipe(Settings(name, backend=backend), x.shape[1:], 10, SAMPLES, (0, 1)).network
         net.compile("adam", "softmax_cross_entropy")
         for _ in ("warm-up", "measurement"):
             times: list[float] = []

@@ -9,8 +9,8 @@ import numpy as np
 
 import minidnn as nn
 from minidnn.buffers import Array, Shape
-from minidnn.cli import models
 from minidnn.graph.layer import Tensor
+from minidnn.recipes import models
 
 CLASSES, BATCH = 10, 64
 Step = Callable[[Tensor], Tensor]
@@ -214,7 +214,7 @@ def recipe(
 ) -> models.Recipe:
     """What `minidnn train --model NAME` would train."""
     sizes = data.x.shape[1:], len(data.class_names), len(data)
-    return models.recipe(name, *sizes, epochs=epochs, backend=backend, seed=seed)
+    return models.recipe(models.Settings(name, epochs, backend=backend, seed=seed), *sizes)
 
 
 def pooling_network(name: str, backend: str) -> nn.Network:

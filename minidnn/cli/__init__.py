@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -17,7 +18,9 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    console.tolerate_any_text()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class name that the terminal's encoding lacks is escaped, where print would raise.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = parse(argv)
     except SystemExit as usage:

@@ -12,7 +12,9 @@ import numpy as np
 import minidnn as nn
 from minidnn.backends.registry import backend_names, get_backend
 from minidnn.buffers import Array
-from minidnn.cli import console, models
+from minidnn.cli import console
+from minidnn.recipes.models import Settings, recipe
+from minidnn.recipes.wording import size
 
 SHAPE, CLASSES, BATCH = (28, 28, 1), 10, 64
 # The median of a few draws, since a near-tie in a max pool can fall either way in float32.
@@ -37,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
             reasons.append(f"{result['name']} is not usable: {result['reason']}")
     legend = [
         "difference: of outputs and gradients from numpy in float64, as a relative norm",
-        f"images/s: training convnet on {console.size(SHAPE)} in batches of {BATCH}",
+        f"images/s: training convnet on {size(SHAPE)} in batches of {BATCH}",
     ]
     console.show(options, results, [*console.table(rows, "<>><"), *reasons, "", *legend])
     return 0 if all(result["agrees"] for result in results if result["usable"]) else 1
@@ -45,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _measure(name: str, x: Array, y: Array) -> dict[str, Any]:
     try:
-        net = models.recipe("convnet", SHAPE, CLASSES, BATCH, backend=name).network
+        net = recipe(Settings("convnet", backend=name), SHAPE, CLASSES, BATCH).network
         draws = np.split(x[: DRAWS * SAMPLES_IN_A_DRAW], DRAWS)
         difference = statistics.median(_difference(net, draw) for draw in draws)
         speed = BATCH / _seconds_per_step(net, x, y)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -12,15 +11,10 @@ from typing import Any
 from minidnn.diagnostics.reports import format_table
 from minidnn.errors import MinidnnError
 from minidnn.plot.text import printable
+from minidnn.recipes.wording import Voice
 
 # What a user or the machine can cause. Anything else is our fault, and keeps its traceback.
 EXPECTED_ERRORS = (MinidnnError, OSError, MemoryError)
-
-
-def tolerate_any_text() -> None:
-    """A class name that the terminal's encoding lacks is escaped, where print would raise."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def show(options: argparse.Namespace, value: Any, lines: Iterable[str]) -> None:
@@ -53,10 +47,14 @@ def table(rows: Sequence[Sequence[Any]], align: str) -> list[str]:
     return format_table(cells, align).split("\n")
 
 
-def count(number: int, noun: str) -> str:
-    plural = "" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s"
-    return f"{number:,} {noun}{plural}"
+def as_typed(name: str, value: Any = True) -> str:
+    """An option, as on a command line."""
+    flag = f"--{name.replace('_', '-')}"
+    if value is None or value is True:
+        return flag if value else f"no {flag}"
+    if isinstance(value, list):
+        value = ("x" if name == "size" else ",").join(map(str, value))
+    return f"{flag} {value}"
 
 
-def size(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
+VOICE = Voice(note, warn, as_typed)

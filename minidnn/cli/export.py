@@ -6,16 +6,17 @@ import argparse
 import os
 
 import minidnn as nn
-from minidnn.cli import console, files
+from minidnn.cli import console
 from minidnn.errors import ArgumentError
+from minidnn.recipes.opening import is_onnx, open_model
 
 
 def run(options: argparse.Namespace) -> int:
-    net = files.open_model(options.model, "numpy")
+    net = open_model(options.model, "numpy", console.VOICE)
     is_model = os.path.exists(options.out) and os.path.samefile(options.out, options.model)
     if is_model or options.out.lower().endswith(".mdnn"):
         raise ArgumentError(f"{options.out} names a model, not an export: end the name in .onnx")
-    if os.path.isfile(options.out) and not files.is_onnx(options.out):
+    if os.path.isfile(options.out) and not is_onnx(options.out):
         raise ArgumentError(f"{options.out} exists, and export replaces only .onnx files")
     nn.to_onnx(net, options.out, probabilities=True)
     result = {

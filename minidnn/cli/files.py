@@ -1,4 +1,4 @@
-"""Opening models, and choosing where a run saves."""
+"""What the file names on a command line mean: the model to open, and where a run saves."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 import minidnn as nn
 from minidnn.cli import console
-from minidnn.cli.pixels import scales_pixels
-from minidnn.cli.record import Record, is_unfinished, position
 from minidnn.errors import ArgumentError, ModelFileError
+from minidnn.recipes.opening import is_onnx, open_model
+from minidnn.recipes.pixels import scales_pixels
+from minidnn.recipes.record import is_unfinished
+from minidnn.serialization import check_writable
 
 CHECKPOINT_SUFFIX = ".checkpoint"
 
@@ -29,49 +31,25 @@ class Destination:
     # A default name is not the run's own until its first save: another run may take it sooner.
     is_provisional: bool = False
 
-    def save_unfinished(self, net: nn.Network) -> None:
-        self._save(net, self.checkpoint)
+    def __post_init__(self) -> None:
+        check_writable(self.out)
+        check_writable(self.checkpoint)
 
-    def finish(self, net: nn.Network) -> None:
-        self._save(net, self.out)
-        if self.checkpoint != self.out and os.path.exists(self.checkpoint):
-            os.remove(self.checkpoint)
-
-    def _save(self, net: nn.Network, path: str) -> None:
+    def save(self, net: nn.Network) -> None:
         if self.is_provisional:
             self.out = self.checkpoint = _save_under_free_name(net)
             self.is_provisional = False
+        elif is_unfinished(net):
+            net.save(self.checkpoint)
         else:
-            net.save(path)
-
-
-def is_onnx(path: str) -> bool:
-    return path.lower().endswith(".onnx")
-
-
-def open_model(
-    path: str, backend: str | None, if_sizes_are_free: str = "export it with fixed sizes"
-) -> nn.Network:
-    if is_onnx(path):
-        try:
-            return nn.from_onnx(path, backend or "auto")
-        except ModelFileError as error:
-            # The command line has no `input_shape`.
-            message = str(error).replace("give input_shape", if_sizes_are_free)
-            raise ModelFileError(message) from None
-    net = nn.load(path, backend or "auto")
-    record = Record.of(net)
-    if record and is_unfinished(net):
-        console.warn(
-            f"{path} is unfinished: its training stopped after {position(net, record)}. "
-            "Repeat the train command with --resume"
-        )
-    return net
+            net.save(self.out)
+            if self.checkpoint != self.out and os.path.exists(self.checkpoint):
+                os.remove(self.checkpoint)
 
 
 def open_classifier(path: str, backend: str | None) -> nn.Network:
     """A model to give images to. Most ONNX models from elsewhere expect them to be normalised."""
-    net = open_model(path, backend)
+    net = open_model(path, backend or "auto", console.VOICE)
     if is_onnx(path) and not scales_pixels(net):
         console.warn(
             f"{path} has no scaling of its own, and gets the pixels as they are. "
@@ -80,15 +58,16 @@ def open_classifier(path: str, backend: str | None) -> nn.Network:
     return net
 
 
-def for_new_run(out: str | None) -> Destination:
-    is_default = out is None
+def for_new_run(out: str | None, data: str) -> Destination:
     if out is None:
-        out = next(_free_names())
-    elif is_onnx(out):
+        name = next(_free_names())
+        return Destination(name, name, is_provisional=True)
+    if os.path.isfile(out) and os.path.isfile(data) and os.path.samefile(out, data):
+        raise ArgumentError(f"--out {out} would overwrite the data")
+    if is_onnx(out):
         raise ArgumentError(f"--out {out}: train writes a .mdnn file, which export turns into ONNX")
     saves = _saves(out)
-    destination = Destination(out, out + CHECKPOINT_SUFFIX if saves else out, is_default)
-    _check(destination)
+    destination = Destination(out, out + CHECKPOINT_SUFFIX if saves else out)
     if saves and _holds_unfinished_run(saves[0]):
         console.warn(f"starting afresh, though --resume would continue the run in {saves[0]}")
     return destination
@@ -102,9 +81,7 @@ def for_resuming(out: str | None) -> Destination:
         out = (unfinished or taken or [next(_default_names())])[-1]
     if not _saves(out):
         raise ArgumentError(f"nothing to resume: no run has saved to {out}. Leave out --resume")
-    destination = Destination(out, _saves(out)[0])
-    _check(destination)
-    return destination
+    return Destination(out, _saves(out)[0])
 
 
 def _default_names() -> Iterator[str]:
@@ -148,10 +125,3 @@ def _holds_unfinished_run(path: str) -> bool:
         return is_unfinished(nn.load(path, "numpy"))
     except ModelFileError:
         return False
-
-
-def _check(destination: Destination) -> None:
-    from minidnn.serialization import check_writable
-
-    for path in (destination.out, destination.checkpoint):
-        check_writable(path)

@@ -7,22 +7,23 @@ import math
 from typing import Any
 
 from minidnn.classify import PIXEL_RANGE
-from minidnn.cli import console, files
-from minidnn.cli.record import Record, is_unfinished, position
+from minidnn.cli import console
 from minidnn.diagnostics.reports import summary
 from minidnn.model import engine_of
+from minidnn.recipes.opening import open_model
+from minidnn.recipes.record import Record, is_unfinished, position
 
 
 def run(options: argparse.Namespace) -> int:
-    net = files.open_model(options.model, options.backend)
-    record, topology = Record.of(net), engine_of(net).topology
+    net = open_model(options.model, options.backend or "auto", console.VOICE)
+    record, weights = Record.of(net), engine_of(net).topology.weights
     layers: list[dict[str, Any]] = [
         {
             "name": layer.name,
             "type": type(layer).__name__,
             "output_shape": layer.output.shape,
             "parameters": sum(
-                math.prod(spec.shape) for spec in topology.weights[layer] if not spec.is_statistic
+                math.prod(spec.shape) for spec in weights[layer] if not spec.is_statistic
             ),
         }
         for layer in net.layers
@@ -51,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     if record:
         accuracies = record.history.get("val_accuracy")
         lines.append(
-            f"Trained to {position(net, record)} with batch size {record.options['batch_size']} "
+            f"Trained to {position(net)} with batch size {record.options['batch_size']} "
             f"and seed {record.options['seed']}"
             + (f": {accuracies[-1]:.1%} on unseen images" if accuracies else "")
         )

@@ -25,6 +25,16 @@ DATA_HELP = (
     "a folder with a folder of images for each class; IDX, CIFAR-10 binary, .npz or CSV files; "
     f"or the name fashion-mnist or {SAMPLE}"
 )
+# The arguments that commands take by name. `train` has more of its own.
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "model": {"metavar": "MODEL", "help": "a .mdnn file, or an .onnx one"},
+    "data": {"metavar": "DATA", "help": DATA_HELP},
+    "paths": {"nargs": "+", "metavar": "PATH", "help": "an image, or a folder of them"},
+    "out": {"metavar": "OUT.onnx", "help": "the file to write"},
+    "--all": {"action": "store_true", "help": "score more than the held-out images"},
+    "--backend": {"metavar": "B", "help": "auto (the default), avx, numpy or cupy"},
+    "--report": {"metavar": "DIR", "help": "write pictures and tables to this folder"},
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,22 +52,32 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"minidnn {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-    for name, add_options, summary in (
-        ("train", _train, "train a classifier, report its accuracy on unseen images, and save it"),
-        ("evaluate", _evaluate, "print accuracy, recall per class and the confusion matrix"),
-        ("predict", _predict, "print the class and its probability for each image"),
-        ("info", _info, "print a model's layers, classes and training record"),
-        ("export", _export, "write ONNX that takes unscaled pixels and gives probabilities"),
-        ("backends", None, "list the backends, with their agreement and speed, or why not"),
-    ):
+
+    def add(name: str, summary: str, takes: str = "") -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description)
-        if add_options:
-            add_options(command)
+        for argument in takes.split():
+            command.add_argument(argument, **ARGUMENTS[argument])
+        return command
+
+    _train(add("train", "train a classifier, report its accuracy on unseen images, and save it"))
+    summary = "print accuracy, recall per class and the confusion matrix"
+    add("evaluate", summary, "model data --all --report --backend").epilog = (
+        "Classes are matched by name. Of data with a test part, that part is scored; of the data "
+        "that the model was trained on, the images that training held out."
+    )
+    add("predict", "print the class and its probability for each image", "model paths --backend")
+    add("info", "print a model's layers, classes and training record", "model --backend")
+    add("export", "write ONNX that takes unscaled pixels and gives probabilities", "model out")
+    add("backends", "list the backends, with their agreement and speed, or why not")
+    for command in commands.choices.values():
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     options = parser.parse_args(argv)
     if options.command is None:
         parser.error(f"expected a command: {', '.join(commands.choices)}")
+    for name in ("mean", "std"):  # They take `1,2,3` and `1 2 3` alike.
+        if groups := getattr(options, name, None):
+            setattr(options, name, [number for group in groups for number in group])
     return options
 
 
@@ -79,9 +99,9 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--size", type=_size, metavar="HxW", help="resize the images (photos: 64x64 by default)")
     add("--balance", action="store_true", default=None, help="weigh rare classes like common ones")
     add("--seed", type=_whole(0, MAX_SEED), metavar="S", help="fixes every random choice (0)")
-    _backend(parser)
+    add("--backend", **ARGUMENTS["--backend"])
     add("--out", metavar="FILE", help="default: model.mdnn, or model-2.mdnn and on if that exists")
-    _report(parser)
+    add("--report", **ARGUMENTS["--report"])
     add("--resume", action="store_true", help="continue the run that was saving to --out")
     add("--mpi", action="store_true", help="share each batch among the ranks of mpiexec")
 
@@ -92,60 +112,10 @@ def _train(parser: argparse.ArgumentParser) -> None:
             f"--{name}",
             type=_numbers,
             nargs="+",
-            action=_Joined,
             metavar="X",
             help=f"the {name} that an ONNX model's input was normalised with, for pixels from "
             f"0 to 1 (ImageNet: {example})",
         )
-
-
-def _evaluate(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "Classes are matched by name. Of data with a test part, that part is scored; of the data "
-        "that the model was trained on, the images that training held out."
-    )
-    _model(parser)
-    parser.add_argument("data", metavar="DATA", help=DATA_HELP)
-    parser.add_argument("--all", action="store_true", help="score more than the held-out images")
-    _report(parser)
-    _backend(parser)
-
-
-def _predict(parser: argparse.ArgumentParser) -> None:
-    _model(parser)
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="an image, or a folder of them")
-    _backend(parser)
-
-
-def _info(parser: argparse.ArgumentParser) -> None:
-    _model(parser)
-    _backend(parser)
-
-
-def _export(parser: argparse.ArgumentParser) -> None:
-    _model(parser)
-    parser.add_argument("out", metavar="OUT.onnx", help="the file to write")
-
-
-def _model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a .mdnn file, or an .onnx one")
-
-
-def _backend(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", metavar="B", help="auto (the default), avx, numpy or cupy")
-
-
-def _report(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--report", metavar="DIR", help="write pictures and tables to this folder")
-
-
-class _Joined(argparse.Action):
-    """Takes `1,2,3` and `1 2 3` alike."""
-
-    def __call__(
-        self, parser: object, options: argparse.Namespace, groups: Any, flag: str | None = None
-    ) -> None:
-        setattr(options, self.dest, [number for group in groups for number in group])
 
 
 def _whole(least: int, most: int = 10**8) -> Callable[[str], int]:

@@ -15,11 +15,12 @@ import numpy as np
 import minidnn as nn
 from minidnn import plot
 from minidnn.cli import console
-from minidnn.cli.record import Record
-from minidnn.cli.scores import Scores
 from minidnn.errors import ArgumentError, import_extra
 from minidnn.plot.text import spreadsheet_cell
+from minidnn.recipes.record import Record
+from minidnn.recipes.scores import Scores
 from minidnn.serialization import atomic_write, check_writable
+from minidnn.training.loop import History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,9 +59,7 @@ def write(folder: str, net: nn.Network, scores: Scores) -> None:
     console.note(f"Wrote the report to {folder}")
 
 
-def _figures(
-    net: nn.Network, history: dict[str, list[float]], scores: Scores
-) -> Iterator[tuple[str, Figure]]:
+def _figures(net: nn.Network, history: History, scores: Scores) -> Iterator[tuple[str, Figure]]:
     if history:
         yield "learning-curves", plot.learning_curves(history)
     yield "confusion-matrix", plot.confusion_matrix(scores.confusion, scores.names)
@@ -70,9 +69,7 @@ def _figures(
         yield "feature-maps", plot.feature_maps(net, scores.data.x[0])
 
 
-def _tables(
-    history: dict[str, list[float]], scores: Scores
-) -> Iterator[tuple[str, list[Sequence[Any]]]]:
+def _tables(history: History, scores: Scores) -> Iterator[tuple[str, list[Sequence[Any]]]]:
     names, data = scores.names, scores.data
     if history:
         epochs = enumerate(zip(*history.values(), strict=True), start=1)

@@ -6,164 +6,112 @@ import argparse
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
 from typing import Any
-
-import numpy as np
 
 import minidnn as nn
 from minidnn.backends.registry import get_backend
-from minidnn.cli import console, mpi, planning, report
-from minidnn.cli.planning import Plan
-from minidnn.cli.record import Record, position
-from minidnn.cli.scores import Scores
-from minidnn.data import Dataset
-
-# With a class this many times the size of another, --balance is suggested.
-LOPSIDED = 3
+from minidnn.cli import console, files, report, scores
+from minidnn.errors import MinidnnError, import_extra
+from minidnn.recipes import runs
+from minidnn.recipes.models import Settings
+from minidnn.recipes.record import is_unfinished, position
+from minidnn.training.distributed import LAST_WORDS_SECONDS
 
 
 def run(options: argparse.Namespace) -> int:
-    comm = mpi.world() if options.mpi else None
+    comm = _world() if options.mpi else None
     if comm is not None and comm.Get_rank() > 0:
-        return _follow(options, comm)
-    plan = None
+        return _follow(options.data, comm)
+    planned = None
     try:
-        get_backend(options.backend or "auto")
-        report.check(options.report)
-        plan = planning.resumed_run(options) if options.resume else planning.new_run(options)
+        destination, planned = _plan(options)
     finally:
         if comm is not None:
-            comm.bcast(plan and (plan.net, plan.record))
+            comm.bcast(planned and (planned.net, planned.record))
 
-    net, record, data, destination = plan
-    with mpi.ending_the_job_on_error(comm):
-        training, unseen = planning.parts(data, record)
-        _describe(plan, training, unseen)
-    start = time.perf_counter()
-    with _stopping_on_signals(net) as stop:
-        _fit(net, record, training, unseen, [stop, _Checkpoints(plan)], comm)
-        if net.epoch < record.epochs:
-            return _save_unfinished(plan, stop.signal)
-        record.store(net)
-        destination.finish(net)
-    _conclude(options, plan, unseen or training, time.perf_counter() - start)
+    net, record, start = planned.net, planned.record, time.perf_counter()
+    with _StopOnSignal(net) as stop:
+        planned.fit(stop, save=destination.save, comm=comm)
+        destination.save(net)
+    if is_unfinished(net):
+        console.note(
+            f"Stopped after {position(net)}. The unfinished run is saved in "
+            f"{destination.checkpoint}: repeat the command with --resume to continue it"
+        )
+        return 128 + (stop.signal or signal.SIGTERM)  # Without one, another rank got the signal.
+
+    seconds, out = time.perf_counter() - start, destination.out
+    result = {"seconds": seconds, "model": out, "epochs": record.epochs, "history": record.history}
+    saved = f"Trained in {seconds:.1f} s on {net.backend}, and saved {out}"
+    found = planned.scores()
+    scores.show(options, net, found, result, [*scores.recall_lines(found), saved])
     return 0
 
 
-def _follow(options: argparse.Namespace, comm: Any) -> int:
+def _plan(options: argparse.Namespace) -> tuple[files.Destination, runs.Run]:
+    get_backend(options.backend or "auto")
+    report.check(options.report)
+    settings = {name: getattr(options, name) for name in Settings._fields}
+    given = {name: value for name, value in settings.items() if value not in (None, "")}
+    if options.resume:
+        destination = files.for_resuming(options.out)
+        return destination, runs.resume(destination.checkpoint, options.data, given, console.VOICE)
+    destination = files.for_new_run(options.out, options.data)
+    return destination, runs.start(options.data, Settings(**given), console.VOICE)
+
+
+def _world() -> Any:
+    try:
+        return import_extra("mpi4py.MPI", "mpi", "--mpi").COMM_WORLD
+    except RuntimeError as error:  # mpi4py is there, but no MPI library.
+        raise MinidnnError(f"--mpi needs MPI, as from pip install mpich: {error}") from None
+
+
+def _follow(source: str, comm: Any) -> int:
     """A rank other than 0 needs the data, and gets all else from rank 0."""
     shared = comm.bcast(None)
     if shared is None:
         return 1  # Rank 0 says why.
     net, record = shared
-    with mpi.ending_the_job_on_error(comm):
-        data = planning.load_again(options.data, net, record, verbose=False)
-        training, unseen = planning.parts(data, record)
-    with _stopping_on_signals(net) as stop:
-        _fit(net, record, training, unseen, [stop], comm)
+    try:
+        planned = runs.rejoin(net, record, source, verbose=False)
+    except BaseException as error:  # A rank that only raised would leave the others waiting.
+        if isinstance(error, (*console.EXPECTED_ERRORS, KeyboardInterrupt)):
+            console.fail(MinidnnError(f"rank {comm.Get_rank()}: {str(error) or 'interrupted'}"))
+        else:
+            traceback.print_exc()
+        time.sleep(LAST_WORDS_SECONDS)
+        comm.Abort(1)
+    with _StopOnSignal(net) as stop:
+        planned.fit(stop, comm=comm)
     # Even when stopped: at a failure, a launcher may kill rank 0 before it has saved.
     return 0
 
 
-def _fit(
-    net: nn.Network,
-    record: Record,
-    training: Dataset,
-    unseen: Dataset | None,
-    callbacks: list[nn.Callback],
-    comm: Any,
-) -> None:
-    net.fit(
-        training,
-        epochs=max(record.epochs - net.epoch, 0),
-        batch_size=record.options["batch_size"],
-        validation_data=unseen,
-        class_weight="balanced" if record.options["balance"] else None,
-        callbacks=callbacks,
-        comm=comm,
-    )
+class _StopOnSignal(nn.Callback):
+    """Ends `fit` after the current step, also if the signal came before `fit` had begun.
 
-
-class _Checkpoints(nn.Callback):
-    def __init__(self, plan: Plan) -> None:
-        self.record, self.destination = plan.record, plan.destination
-
-    def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
-        for name, value in logs.items():
-            self.record.history.setdefault(name, []).append(value)
-        if epoch + 1 < self.record.epochs:
-            self.record.store(self.network)
-            self.destination.save_unfinished(self.network)
-
-
-class _Stop(nn.Callback):
-    """Ends `fit` after the current step, also if the signal came before `fit` had begun."""
+    No signal interrupts the `with` block itself, so a second Ctrl-C cannot cancel the save.
+    """
 
     def __init__(self, network: nn.Network) -> None:
         self.network, self.signal = network, 0
 
-    def receive(self, number: int, frame: object) -> None:
+    def __enter__(self) -> _StopOnSignal:
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        self._handlers = {number: signal.signal(number, self._receive) for number in numbers}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: object) -> None:
         self.signal = self.signal or number
         self.network.stop_training = True
 
     def on_train_begin(self, logs: dict[str, float]) -> None:
         if self.signal:
             self.network.stop_training = True
-
-
-@contextmanager
-def _stopping_on_signals(net: nn.Network) -> Iterator[_Stop]:
-    """No signal interrupts the block itself, so that a second Ctrl-C cannot cancel the save."""
-    stop = _Stop(net)
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    previous = {number: signal.signal(number, stop.receive) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _save_unfinished(plan: Plan, number: int) -> int:
-    net, record, _, destination = plan
-    record.store(net)
-    destination.save_unfinished(net)
-    console.note(
-        f"Stopped after {position(net, record)}. The unfinished run is saved in "
-        f"{destination.checkpoint}: repeat the command with --resume to continue it"
-    )
-    return 128 + (number or signal.SIGTERM)  # Without a number, another rank got the signal.
-
-
-def _describe(plan: Plan, training: Dataset, unseen: Dataset | None) -> None:
-    net, record, data, _ = plan
-    if net.epoch >= record.epochs:
-        return
-    purpose = "held out" if record.held_out else "for testing"
-    kept = "" if unseen is None else f", {len(unseen):,} more {purpose}"
-    console.note(
-        f"Training {record.options['model']} on {net.backend}: "
-        f"{console.count(len(training), 'image')} of {console.size(data.x.shape[1:])} "
-        f"in {len(data.class_names)} classes{kept}"
-    )
-    sizes = np.unique(training.y, return_counts=True)[1]
-    if sizes.max() >= LOPSIDED * sizes.min() and not record.options["balance"]:
-        console.note(f"The classes have {sizes.min():,} to {sizes.max():,} images: try --balance")
-    if unseen is None:
-        console.warn("no image can be held out, so the accuracy says nothing about new ones")
-
-
-def _conclude(options: argparse.Namespace, plan: Plan, scored: Dataset, seconds: float) -> None:
-    net, record, data, destination = plan
-    part = "held-out" if record.held_out else "test" if data.test else "training"
-    scores = Scores(net, scored, part)
-    scores.warn_of_false_success()
-    result = {"backend": net.backend, "seconds": seconds, "model": destination.out}
-    result |= {"epochs": record.epochs, "history": record.history}
-    saved = f"Trained in {seconds:.1f} s on {net.backend}, and saved {destination.out}"
-    console.show(options, scores.as_json() | result, [*scores.lines(), saved])
-    if options.report:
-        report.write(options.report, net, scores)

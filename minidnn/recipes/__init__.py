@@ -1,1 +1,5 @@
-"""Whole jobs, from a user's data to a good model, composed from the core."""
+"""From labelled images to a trained and scored classifier, with good defaults.
+
+`runs.start(data, Settings(...))` plans a `Run`, whose `fit` trains it and whose `scores` judge
+it. Nothing here prints: remarks and warnings go to the caller's `Voice`.
+"""

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import minidnn as nn
-from minidnn.cli import models
+from minidnn.recipes import models
 
 QUICK = ("--epochs", 1)
 
@@ -151,13 +151,13 @@ def test_size_is_height_by_width(cli, data):
     ],
 )
 def test_the_networks_for_fashion_mnist(name, kernels):
-    net = models.recipe(name, (28, 28, 1), 10, 60000, backend="numpy").network
+    net = models.recipe(models.Settings(name, backend="numpy"), (28, 28, 1), 10, 60000).network
     assert [weights.shape for weights in net.get_weights() if weights.ndim > 1] == kernels
 
 
 def test_the_default_batch_is_never_mostly_empty():
     for samples in range(1, 2500):
-        epochs, batch_size, steps = models.run_length(samples, None, None)
+        epochs, batch_size, steps = models.run_length(models.Settings(), samples, 6)
         assert (samples % batch_size or batch_size) >= batch_size / 2 >= min(samples, 8) / 2
         assert steps == epochs * len(range(0, samples, batch_size)) >= 100
 

@@ -70,7 +70,7 @@ def test_other_pickles(use):
     check(use)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_pickled_torch_modules():
     pytest.importorskip("torch")
     check("use_module")

@@ -1,9 +1,11 @@
-"""What `minidnn train` keeps in a model's metadata, to resume it and to evaluate it fairly."""
+"""What a run keeps in a model's metadata, to resume it and to evaluate it fairly."""
 
 from __future__ import annotations
 
 import hashlib
+import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,10 +13,12 @@ import numpy as np
 
 from minidnn.buffers import Array
 from minidnn.data import Dataset, storage
+from minidnn.data.split import Rows, fingerprint, hold_out
 from minidnn.model import engine_of
 from minidnn.network import Network
 
 KEY = "run"
+HELD_OUT = 0.2
 DIGEST_BYTES = 8
 _OPTION_TYPES = (int, float, str, list, type(None))
 
@@ -29,7 +33,7 @@ class Origins(NamedTuple):
 
 @dataclass
 class Record:
-    # The options that decide the result, with the defaults that depend on the data filled in.
+    # The `recorded` settings, with the defaults that depend on the data filled in.
     options: dict[str, Any]
     backend: str
     samples: int
@@ -41,7 +45,7 @@ class Record:
 
     @classmethod
     def of(cls, net: Network) -> Record | None:
-        """None for a network that `minidnn train` did not make, or whose record was changed."""
+        """None for a network that no run made, or whose record was changed."""
         try:
             record = cls(**net.metadata[KEY])
         except (KeyError, TypeError):
@@ -73,6 +77,27 @@ class Record:
     def epochs(self) -> int:
         return int(self.options["epochs"])
 
+    def split(self, data: Dataset, seed: int, earlier: Record | None) -> None:
+        """Choose the images to hold out.
+
+        A model that is fine-tuned keeps its `earlier` split, or it would be tested on images
+        that it knows.
+        """
+        found = digests(data)
+        trained, held_out, new = (earlier or self).origins(found)
+        if len(held_out) == len(found):  # Some must be trained on.
+            held_out, new = new, held_out
+        to_train, to_hold = hold_out(data.y[new], HELD_OUT, seed)
+        self.trained = b"".join(found[row] for row in (*trained, *new[to_train]))
+        self.held_out = b"".join(found[row] for row in (*held_out, *new[to_hold]))
+
+    def parts(self, data: Dataset) -> tuple[Dataset, Dataset | None]:
+        """The images to train on, and those to report on."""
+        if not self.held_out:
+            return data, data.test
+        origins = self.origins(digests(data))
+        return subset(data, origins.trained), subset(data, origins.held_out)
+
     def origins(self, found: list[bytes]) -> Origins:
         """Sort images by their digests. Of equal images, as many are held out as were then."""
         trained, held_out = set(_cut(self.trained)), Counter(_cut(self.held_out))
@@ -84,6 +109,27 @@ class Record:
             else:
                 rows["trained" if digest in trained else "new"].append(row)
         return Origins(*(np.array(part, np.intp) for part in rows.values()))
+
+
+def recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that decide the result, as files hold them: a flag that is off is None.
+
+    Of a model's path only the name is kept, as the rest may be private or may change.
+    """
+    kept = {name: None if value is False else value for name, value in settings.items()}
+    kept.pop("backend", None)
+    if "model" in kept:
+        kept["model"] = os.path.basename(settings["model"])
+    return kept
+
+
+def subset(data: Dataset, rows: Array) -> Dataset:
+    paths = None if data.paths is None else [data.paths[row] for row in rows]
+    return Dataset(Rows(data.x, rows), data.y[rows], data.class_names, paths=paths)
+
+
+def fingerprints(data: Dataset) -> list[str]:
+    return [fingerprint(part) for part in (data, data.test) if part is not None]
 
 
 def digests(data: Dataset) -> list[bytes]:
@@ -102,12 +148,12 @@ def is_unfinished(net: Network) -> bool:
     return record is not None and net.epoch < record.epochs
 
 
-def position(net: Network, record: Record) -> str:
-    """How far a run has come, in words."""
-    batches = engine_of(net).cursor.batch
+def position(net: Network) -> str:
+    """How far the network's run has come, in words."""
+    batches, epochs = engine_of(net).cursor.batch, net.metadata[KEY]["options"]["epochs"]
     if batches:
-        return f"batch {batches} of epoch {net.epoch + 1}/{record.epochs}"
-    return f"epoch {net.epoch}/{record.epochs}"
+        return f"batch {batches} of epoch {net.epoch + 1}/{epochs}"
+    return f"epoch {net.epoch}/{epochs}"
 
 
 def _is_list_of(kind: type, values: object) -> bool:

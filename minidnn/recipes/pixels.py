@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import minidnn as nn
 from minidnn.classify import EIGHT_BIT, PIXEL_RANGE
 from minidnn.data import storage
+from minidnn.layers import Rescale
+from minidnn.network import Network
 
 # Normalising 8-bit pixels multiplies them by 1/255 to about 1/50.
 LARGEST_PIXEL_SCALE = 0.05
@@ -40,8 +41,8 @@ def measure(x: Any) -> Values:
     return Values(low, high, next(holding, None))
 
 
-def scales_pixels(net: nn.Network) -> bool:
-    """Whether `train` made it, or it starts by shrinking its input as 8-bit pixels need."""
+def scales_pixels(net: Network) -> bool:
+    """Whether a recipe made it, or it starts by shrinking its input as 8-bit pixels need."""
     first = itertools.takewhile(lambda layer: not layer.get_weights(), net.layers)
-    scales = [np.abs(layer.scale).max() for layer in first if isinstance(layer, nn.Rescale)]
+    scales = [np.abs(layer.scale).max() for layer in first if isinstance(layer, Rescale)]
     return PIXEL_RANGE in net.metadata or math.prod(scales) < LARGEST_PIXEL_SCALE

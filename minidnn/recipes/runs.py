@@ -1,0 +1,169 @@
+"""A training run: planning it, resuming it, and carrying it out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidnn.backends.registry import why_unusable
+from minidnn.classify import PIXEL_RANGE
+from minidnn.data import Dataset
+from minidnn.data.parts import listing
+from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.network import Network, load
+from minidnn.recipes import finetuning, models, pixels
+from minidnn.recipes.models import Settings
+from minidnn.recipes.opening import load_for
+from minidnn.recipes.record import Record, fingerprints, is_unfinished, position, recorded
+from minidnn.recipes.scores import Scores
+from minidnn.recipes.wording import Voice, count, size
+from minidnn.training.callbacks import Callback
+
+# With a class this many times the size of another, balancing is suggested.
+LOPSIDED = 3
+
+
+class Run(NamedTuple):
+    """A compiled network with its data. Saved at any time, the network can be resumed."""
+
+    net: Network
+    record: Record
+    training: Dataset
+    unseen: Dataset | None  # The held-out images, or the data's own test part.
+
+    def fit(
+        self, *callbacks: Callback, save: Callable[[Network], None] | None = None, **options: Any
+    ) -> None:
+        """Train for the epochs that are left, calling `save` between them.
+
+        `options` are those of `Network.fit` that are not the recipe's: `verbose` and `comm`.
+        """
+        self.net.fit(
+            self.training,
+            epochs=max(self.record.epochs - self.net.epoch, 0),
+            batch_size=self.record.options["batch_size"],
+            validation_data=self.unseen,
+            class_weight="balanced" if self.record.options["balance"] else None,
+            callbacks=[*callbacks, _Recorder(self.record, save)],
+            **options,
+        )
+
+    def scores(self) -> Scores:
+        """On the unseen images, if there are any."""
+        if not self.unseen:
+            return Scores(self.net, self.training, "training")
+        return Scores(self.net, self.unseen, "held-out" if self.record.held_out else "test")
+
+
+class _Recorder(Callback):
+    def __init__(self, record: Record, save: Callable[[Network], None] | None) -> None:
+        self.record, self.save = record, save
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
+        for name, value in logs.items():
+            self.record.history.setdefault(name, []).append(value)
+        self.record.store(self.network)
+        if self.save and epoch + 1 < self.record.epochs:
+            self.save(self.network)
+
+
+def start(source: str | Dataset, settings: Settings, voice: Voice, hold_out: bool = True) -> Run:
+    """Plan a new run on a data set, or on what `nn.data.load` finds at `source`.
+
+    Data without a test part gives up a fifth of each class, unless `hold_out` is False.
+    """
+    base = finetuning.open_base(settings, voice)
+    data = source if isinstance(source, Dataset) else load_for(base, source, settings.size)
+    if len(np.unique(data.y)) < 2:
+        raise DataError(
+            f"{source}: expected images of two or more classes, "
+            f"found only {data.class_names[data.y[0]]!r}"
+        )
+    record = Record({}, "", len(data), fingerprints(data))
+    if hold_out and data.test is None:
+        record.split(data, settings.seed, earlier=Record.of(base) if base else None)
+    training, unseen = record.parts(data)
+    values = pixels.measure(training.x)
+    if base is None:
+        net, epochs, batch_size = _named_recipe(settings, training, values, voice)
+    else:
+        net, epochs, batch_size = finetuning.recipe(base, settings, training, values, voice)
+    net.class_names, net.metadata[PIXEL_RANGE] = data.class_names, values.pixel_range
+    settled = settings._replace(epochs=epochs, batch_size=batch_size, size=list(data.x.shape[1:3]))
+    record.options, record.backend = recorded(settled._asdict()), net.backend
+    record.store(net)
+    return _announced(Run(net, record, training, unseen), voice)
+
+
+def resume(path: str, source: str, given: Mapping[str, Any], voice: Voice) -> Run:
+    """Continue the run that is saved in `path`. Any `given` settings must be its own."""
+    net = load(path, given.get("backend", "auto"))
+    record, as_base = Record.of(net), voice.option("model", path)
+    if record is None:
+        raise ArgumentError(
+            f"cannot resume {path}: minidnn train did not make it. "
+            f"To train it further, use {as_base}"
+        )
+    for name, value in recorded(given).items():
+        if value != record.options.get(name):
+            raise ArgumentError(
+                f"cannot resume {path} with other settings: it was started with "
+                f"{voice.option(name, record.options.get(name))}, not {voice.option(name, value)}. "
+                f"A new run can start from its weights, with {as_base}"
+            )
+    run = rejoin(net, record, source)
+    if "backend" not in given and why_unusable(record.backend) is None:
+        net.to(record.backend)
+    if not is_unfinished(net):
+        voice.note(f"{path} is finished already")
+        return run
+    if record.backend != net.backend:
+        voice.warn(f"the run began on {record.backend}, and {net.backend} rounds differently")
+    voice.note(f"Resuming {path} after {position(net)}")
+    return _announced(run, voice)
+
+
+def rejoin(net: Network, record: Record, source: str, verbose: bool = True) -> Run:
+    """A run that has begun, with its data loaded again, which must not have changed."""
+    data, names = load_for(net, source, verbose=verbose), net.class_names or []
+    if data.class_names != names:
+        change = f"its classes were {listing(names)}, not {listing(data.class_names)}"
+    elif len(data) != record.samples:
+        change = f"it had {count(record.samples, 'image')}, not {len(data):,}"
+    elif fingerprints(data) != record.fingerprints:
+        change = "some images or labels have changed"
+    else:
+        return Run(net, record, *record.parts(data))
+    raise DataError(f"{source} is not the data that the run began with: {change}")
+
+
+def _named_recipe(
+    settings: Settings, data: Dataset, values: pixels.Values, voice: Voice
+) -> models.Recipe:
+    shape, option = data.x.shape[1:], voice.option
+    try:
+        return models.recipe(settings, shape, len(data.class_names), len(data), values.span)
+    except ShapeError as error:
+        raise ShapeError(
+            f"{option('model', settings.model)} cannot take images of {size(shape)} ({error}): "
+            f"choose another {option('model')} or {option('size')}"
+        ) from None
+
+
+def _announced(run: Run, voice: Voice) -> Run:
+    net, record, training, unseen = run
+    purpose = "held out" if record.held_out else "for testing"
+    kept = "" if unseen is None else f", {len(unseen):,} more {purpose}"
+    voice.note(
+        f"Training {record.options['model']} on {net.backend}: {count(len(training), 'image')} "
+        f"of {size(training.x.shape[1:])} in {len(training.class_names)} classes{kept}"
+    )
+    sizes = np.unique(training.y, return_counts=True)[1]
+    if sizes.max() >= LOPSIDED * sizes.min() and not record.options["balance"]:
+        remedy = voice.option("balance")
+        voice.note(f"The classes have {sizes.min():,} to {sizes.max():,} images: try {remedy}")
+    if unseen is None:
+        voice.warn("no image can be held out, so the accuracy says nothing about new ones")
+    return run
