@@ -85,6 +85,7 @@ __all__ += layers.__all__
 
 # Pickles name the module of each class that they hold, so a released path must keep working.
 _MOVED = {
+    "eager": "runtime.eager",
     "engine": "runtime.engine",
     "layers.base": "graph.layer",
     "snapshot": "training.snapshot",
