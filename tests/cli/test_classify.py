@@ -113,6 +113,7 @@ def test_independent_logits_get_a_sigmoid_each():
     np.testing.assert_allclose(table(net.classify(x)), 1 / (1 + np.exp(-net.predict(x))), rtol=1e-5)
 
 
+@pytest.mark.ci
 def test_memory_does_not_grow_with_the_images():
     net, image = nn.Sequential([nn.GlobalAvgPool2D()], (64, 64, 3), "numpy"), noise(64, 64, 3)
 

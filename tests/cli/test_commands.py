@@ -127,6 +127,7 @@ def test_help_covers_every_command(cli):
     assert nn.__version__ in cli.ok("--version").out
 
 
+@pytest.mark.ci
 def test_backends_shows_the_usable_the_unusable_and_the_wrong(cli, monkeypatch):
     class Skewed(NumpyBackend):
         def take(self, samples, rows, dtype):

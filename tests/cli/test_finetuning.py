@@ -136,6 +136,7 @@ def test_an_onnx_model_without_scaling_is_warned_of(cli, base, foreign, data):
 
 
 @pytest.mark.ci
+@pytest.mark.ci
 def test_mistakes(cli, base, foreign, data):
     for words, cause in (
         (["base.mdnn", "--mean", 0.5], "its own scaling"),
