@@ -136,7 +136,6 @@ def test_an_onnx_model_without_scaling_is_warned_of(cli, base, foreign, data):
 
 
 @pytest.mark.ci
-@pytest.mark.ci
 def test_mistakes(cli, base, foreign, data):
     for words, cause in (
         (["base.mdnn", "--mean", 0.5], "its own scaling"),
