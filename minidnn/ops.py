@@ -6,10 +6,9 @@ overwrites what `written` names. `backends/numpy` is the executable definition o
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -30,28 +29,27 @@ class Op:
     written: ClassVar[tuple[str, ...]] = ("y",)
     layer: str = ""  # The name of the layer that the op works for.
 
-    def _buffers(self, written: bool) -> Iterator[Buffer]:
-        for field, value in vars(self).items():
-            if (field in self.written) == written:
-                values = value if type(value) is tuple else (value,)
-                yield from (item for item in values if isinstance(item, Buffer))
-
     @property
     def reads(self) -> list[Buffer]:
-        return list(self._buffers(written=False))
+        return _buffers([value for field, value in vars(self).items() if field not in self.written])
 
     @property
     def writes(self) -> list[Buffer]:
-        return list(self._buffers(written=True))
+        return _buffers([value for field, value in vars(self).items() if field in self.written])
 
     def but(self: _Op, **fields: Any) -> _Op:
         """A copy with these fields changed."""
-        twin = copy.copy(self)
-        vars(twin).update(fields)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **fields)
         return twin
 
     def with_buffers(self: _Op, replace: Callable[[Buffer], Buffer]) -> _Op:
         return self.but(**{field: _replaced(value, replace) for field, value in vars(self).items()})
+
+
+def _buffers(values: list[Any]) -> list[Buffer]:
+    flat = [item for value in values for item in (value if type(value) is tuple else (value,))]
+    return [item for item in flat if type(item) is Buffer]
 
 
 def _replaced(value: Any, replace: Callable[[Buffer], Buffer]) -> Any:

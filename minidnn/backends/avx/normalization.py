@@ -27,7 +27,8 @@ def _factors(emitter: Emitter, variance: Buffer, eps: float, **fields: Any) -> B
 def moments(emitter: Emitter, op: ops.Moments) -> None:
     partial = emitter.copies(1 + 2 * op.mean.size, np.float64)
     fields = {**_sizes(emitter, op.x), "x": op.x, "partial": partial}
-    emitter.call("moments", "Moments", "partial", fields, cycles=2 * emitter.vectors(op.x))
+    cycles = emitter.cycles.moments * emitter.vectors(op.x)
+    emitter.call("moments", "Moments", "partial", fields, cycles=cycles)
     merge = {"partials": partial, "copies": emitter.groups, "channels": op.mean.size}
     merge.update(mean=op.mean, variance=op.variance)
     emitter.call("merge_moments", "MergeMoments", "mean variance", merge)
@@ -38,7 +39,7 @@ def norm(emitter: Emitter, op: ops.Norm, y: Buffer, epilogue: Epilogue) -> None:
     gain = _factors(emitter, op.variance, op.eps, scale=op.scale)
     fields.update(mean=op.mean, slope=gain, offset=op.shift)
     cheap = epilogue.addend is None and epilogue.clamped is None
-    cycles = 3 * emitter.vectors(y)
+    cycles = emitter.cycles.norm * emitter.vectors(y)
     emitter.call("norm", "Norm", "y", fields, cycles=cycles, parts=fields["positions"], cheap=cheap)
 
 
@@ -53,7 +54,7 @@ def norm_grad_data(emitter: Emitter, op: ops.NormGradData) -> None:
     gain = _factors(emitter, op.variance, op.eps, scale=op.scale, **sums, **factors)
     fields = {**_sizes(emitter, op.x), **factors, "x": op.x, "dy": op.dy, "y": op.dx}
     fields.update(mean=op.mean, gain=gain)
-    cycles = 4 * emitter.vectors(op.x)
+    cycles = emitter.cycles.norm_grad * emitter.vectors(op.x)
     emitter.call("norm_grad", "Norm", "y", fields, cycles=cycles, parts=fields["positions"])
 
 
@@ -61,7 +62,7 @@ def norm_grad_weights(emitter: Emitter, op: ops.NormGradWeights) -> None:
     sums, products = emitter.partial(op.dshift), emitter.partial(op.dscale)
     fields = {**_sizes(emitter, op.x), "dy": op.dy, "x": op.x, "mean": op.mean}
     fields.update(gain=_factors(emitter, op.variance, op.eps), sums=sums, products=products)
-    cycles = 3 * emitter.vectors(op.x)
+    cycles = emitter.cycles.norm_grad_weights * emitter.vectors(op.x)
     emitter.call("norm_grad_weights", "ChannelSums", "sums products", fields, cycles=cycles)
     emitter.add_up(sums, op.dshift)
     emitter.add_up(products, op.dscale)
@@ -70,5 +71,6 @@ def norm_grad_weights(emitter: Emitter, op: ops.NormGradWeights) -> None:
 def sum_channels(emitter: Emitter, dy: Buffer, total: Buffer) -> None:
     sums = emitter.partial(total)
     fields = {**_sizes(emitter, dy), "dy": dy, "sums": sums}
-    emitter.call("bias_grad", "ChannelSums", "sums", fields, cycles=emitter.vectors(dy))
+    cycles = emitter.cycles.bias_grad * emitter.vectors(dy)
+    emitter.call("bias_grad", "ChannelSums", "sums", fields, cycles=cycles)
     emitter.add_up(sums, total)
