@@ -52,7 +52,10 @@ enter_copy() {
 }
 
 # Builds the extension of the copy, with further flags, and makes Python import that copy.
+# Parts with the same flags, in this run or a later one, share their objects.
 build_copy() {
+    mkdir -p build "$checkout/build/objects"
+    ln -s "$checkout/build/objects" build/objects
     MINIDNN_BUILD=strict MINIDNN_FLAGS="$*" "$tools/python" setup.py --quiet build_ext --inplace
     export PYTHONPATH=$PWD
 }
