@@ -64,9 +64,14 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_generate_tests(metafunc):
     """A test with a `backend` argument runs once on each backend."""
     marks = metafunc.definition.iter_markers("parametrize")
-    if "backend" in metafunc.fixturenames and not any("backend" in mark.args[0] for mark in marks):
-        chosen = metafunc.config.getoption("backends")
-        metafunc.parametrize("backend", chosen.split(",") if chosen else ["numpy", "avx"])
+    if "backend" not in metafunc.fixturenames or any("backend" in mark.args[0] for mark in marks):
+        return
+    if chosen := metafunc.config.getoption("backends"):
+        metafunc.parametrize("backend", chosen.split(","))
+    else:
+        # A quick run still checks numpy: against PyTorch, and as the reference for avx.
+        tier = () if "pytorch" in metafunc.fixturenames else pytest.mark.ci
+        metafunc.parametrize("backend", [pytest.param("numpy", marks=tier), "avx"])
 
 
 def pytest_collection_modifyitems(config, items):

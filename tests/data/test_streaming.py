@@ -52,6 +52,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(storage, "CHUNK_BYTES", 1 << 14)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("form", WRITERS)
 def test_large_data_is_never_in_memory_at_once(tmp_path, form):
     path = WRITERS[form](tmp_path)

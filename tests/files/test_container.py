@@ -62,6 +62,7 @@ def array_of(code, *shape, extension=1):
     return msgpack.packb(msgpack.ExtType(extension, code + struct.pack(f"<{len(shape)}Q", *shape)))
 
 
+@pytest.mark.ci
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(VALUES)
 def test_values_come_back_with_their_types(value):

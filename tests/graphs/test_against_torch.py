@@ -36,13 +36,14 @@ EXTRAS = ["plain", "clip_norm", "clip_value", "step_decay", "plain", "cosine", "
 CLIP_NORM, CLIP_VALUE = 0.5, 0.05
 
 
-def plans(quick, slow):
+def plans(count):
+    def tier(seed):
+        return () if seed < 10 else pytest.mark.ci if seed < 20 else pytest.mark.slow
+
     return [
-        pytest.param(
-            make, seed, id=f"{make.__name__}-{seed}", marks=[pytest.mark.slow][: seed >= quick]
-        )
+        pytest.param(make, seed, id=f"{make.__name__}-{seed}", marks=tier(seed))
         for make in (random_sequential, random_graph)
-        for seed in range(slow)
+        for seed in range(count)
     ]
 
 
@@ -99,7 +100,7 @@ def floors_for(gradients):
     return [max(norms) / 100 if each < 1e-4 * max(norms) else 1e-30 for each in norms]
 
 
-@pytest.mark.parametrize(("make", "seed"), plans(quick=20, slow=300))
+@pytest.mark.parametrize(("make", "seed"), plans(300))
 def test_outputs_gradients_and_statistics(make, seed, backend, compare, pytorch):
     plan, rng = make(seed), Draws(seed)
     print(plan)
@@ -158,7 +159,7 @@ def their_step(torch, parameters, name, settings, extra):
     return step
 
 
-@pytest.mark.parametrize(("make", "seed"), plans(quick=20, slow=210))
+@pytest.mark.parametrize(("make", "seed"), plans(210))
 def test_training_steps(make, seed, backend, compare, pytorch):
     plan = make(1000 + seed)
     print(plan)

@@ -109,6 +109,7 @@ def test_the_network_and_the_arrays_are_untouched(backend):
     assert all(map(np.array_equal, net.get_weights(), twin.get_weights()))
 
 
+@pytest.mark.ci
 def test_blank_backgrounds_sit_on_kinks_and_ties(backend):
     layers = [nn.Rescale(1 / 255), nn.Conv2D(4, 3), nn.ReLU(), nn.MaxPool2D(2), nn.Flatten()]
     net = nn.Sequential([*layers, nn.Dense(3)], X.shape[1:], backend)
