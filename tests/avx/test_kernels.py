@@ -95,6 +95,10 @@ def test_the_families_reach_every_fast_kernel(variant):
     assert reached >= fast | ({"quad_grad_weights"} if avx.kernels.tuning.quad_inputs else set())
 
 
+def test_the_tuning_table_has_the_lanes_that_c_was_built_with(variant):
+    assert AvxBackend(variant).kernels.tuning.lanes == variants()[variant].lanes
+
+
 def test_fusion_can_be_switched_off():
     net = fast_paths.build(fast_paths.winograd_pooled, 0, AvxBackend(fusion=False))
     plain = {"pack", "pad", "conv", "conv_grad", "bias_grad", "sum_copies", "map", "strided"}
@@ -176,3 +180,41 @@ def test_packed_weights_follow_every_change():
         kernel, bias, scale, shift, mean, variance = net.get_weights()
         expected = (x @ kernel + bias - mean) / np.sqrt(variance + 1e-5) * scale + shift
         assert_allclose(net.predict(x), expected, atol=1e-5)
+
+
+def by_windows(x, kernel, dy, stride, dilation, groups):
+    """y, dx and dweights of a convolution padded by 1, one window at a time."""
+    x = np.pad(x.astype(float), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    y, dx, dweights = np.zeros(dy.shape), np.zeros(x.shape), np.zeros(kernel.shape)
+    for i, j, filter_ in np.ndindex(dy.shape[1:]):
+        first = filter_ // (dy.shape[-1] // groups) * kernel.shape[2]
+        rows = slice(i * stride, i * stride + kernel.shape[0] * dilation, dilation)
+        columns = slice(j * stride, j * stride + kernel.shape[1] * dilation, dilation)
+        window = np.s_[:, rows, columns, first : first + kernel.shape[2]]
+        gradient = dy[:, i, j, filter_, None, None, None]
+        y[:, i, j, filter_] = (x[window] * kernel[..., filter_]).sum(axis=(1, 2, 3))
+        dx[window] += gradient * kernel[..., filter_]
+        dweights[..., filter_] += (gradient * x[window]).sum(axis=0)
+    return y, dx[:, 1:-1, 1:-1], dweights
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "dilation", "groups"),
+    [
+        ((64, 96, 3), 32, 32, 1, 1),
+        ((75, 110, 3), 40, 32, 1, 3),
+        ((70, 135, 6), (5, 20), 32, 3, 3),
+        ((64, 200, 1), (64, 70), 64, 1, 1),
+        ((3, 2100, 2), (3, 1000), 1000, 1, 1),
+        ((2, 2005, 2), 3, 1000, 1, 1),
+    ],
+)
+def test_a_long_stride_is_right_in_few_calls(variant, shape, kernel, stride, dilation, groups):
+    rng = np.random.default_rng(0)
+    layer = nn.Conv2D(3, kernel, stride, 1, dilation=dilation, groups=groups, use_bias=False)
+    net = nn.Sequential([layer], shape, AvxBackend(variant, isolated=True))
+    x, dy = (rng.standard_normal((2, *sample), np.float32) for sample in (shape, net.output_shape))
+    expected = by_windows(x, net.get_weights()[0], dy, stride, dilation, groups)
+    for ours, theirs in zip(results(net, x, dy)[1:], expected, strict=True):
+        assert error(ours, theirs) < 1e-5
+    assert len(fast_paths.calls_of(net, 2)) < 50

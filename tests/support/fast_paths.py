@@ -128,6 +128,10 @@ def build(family, seed, backend, dtype="float32"):
     return net
 
 
-def kernels_of(net, batch, training=True):
+def calls_of(net, batch, training=True):
     program = net._engine.lowering(batch, training).forward_backward()
-    return {call.kernel for call in net._engine.compile(program).calls}
+    return net._engine.compile(program).calls
+
+
+def kernels_of(net, batch, training=True):
+    return {call.kernel for call in calls_of(net, batch, training)}

@@ -7,7 +7,7 @@ import math
 from minidnn import ops
 from minidnn.backends.avx.calls import Emitter
 from minidnn.backends.avx.normalization import sum_channels
-from minidnn.buffers import Buffer, Shape, row_major_strides
+from minidnn.buffers import Buffer, Shape, broadcast_strides
 
 Operand = tuple[Buffer, Shape]  # With its strides within a sample.
 
@@ -32,10 +32,12 @@ def _strided(emitter: Emitter, function: str, block: Shape, **operands: Operand)
     emitter.call("strided", "Strided", "y", fields, cycles=cycles)
 
 
+def _sample_shape(buffer: Buffer, batched: bool) -> Shape:
+    return buffer.shape[1:] if batched else buffer.shape
+
+
 def _broadcast(buffer: Buffer, batched: bool) -> Operand:
-    shape = buffer.shape[batched:]
-    strides = zip(shape, row_major_strides(shape), strict=True)
-    return buffer, tuple(stride if length > 1 else 0 for length, stride in strides)
+    return buffer, broadcast_strides(_sample_shape(buffer, batched))
 
 
 def strided_copy(emitter: Emitter, op: ops.Copy) -> None:
@@ -46,7 +48,7 @@ def strided_copy(emitter: Emitter, op: ops.Copy) -> None:
 
 def binary(emitter: Emitter, op: ops.Binary) -> None:
     a, b, y = (_broadcast(buffer, op.y.batched) for buffer in (op.a, op.b, op.y))
-    _strided(emitter, op.function, op.y.shape[op.y.batched :], a=a, b=b, y=y)
+    _strided(emitter, op.function, _sample_shape(op.y, op.y.batched), a=a, b=b, y=y)
 
 
 def reduce(emitter: Emitter, op: ops.Reduce) -> None:
@@ -55,5 +57,5 @@ def reduce(emitter: Emitter, op: ops.Reduce) -> None:
         return
     partial = emitter.partial(op.y, whole=op.y.batched or not op.x.batched)
     x, y = _broadcast(op.x, op.x.batched), (partial, _broadcast(op.y, op.x.batched)[1])
-    _strided(emitter, "sum", op.x.shape[op.x.batched :], a=x, y=y)
+    _strided(emitter, "sum", _sample_shape(op.x, op.x.batched), a=x, y=y)
     emitter.add_up(partial, op.y)

@@ -69,17 +69,6 @@ INLINE void store_tile(int rows, int vectors, Tile tile, const ConvArguments *a,
             store_part(y + out[r] + v * LANES, tile[r][v], lanes_of(v, vectors, width));
 }
 
-// The same for the low tiles at the end of a block.
-OUTLINED void store_low_tile(int rows, Tile tile, Epilogue epilogue, float *y, const int *out,
-                             ptrdiff_t at, int width) {
-    for (int r = 0; r < rows; r++)
-        for (int v = 0; v * LANES < width; v++) {
-            vec value = tile[r][v];
-            finish(&epilogue, 1, &value, at + out[r] + v * LANES, 0, width - v * LANES);
-            store_part(y + at + out[r] + v * LANES, value, width - v * LANES);
-        }
-}
-
 // Reduces each window's rows to one, and stores it with the winner's position.
 INLINE void store_pooled(int rows, int vectors, int cells, Tile tile, const ConvArguments *a,
                          ptrdiff_t row, const Panel *panel) {
@@ -129,32 +118,30 @@ INLINE void sum_tile(int rows, int vectors, ConvKind kind, Tile tile, const Conv
     }
 }
 
-INLINE void sum_low_tile(int rows, int vectors, ConvKind kind, Tile spilled, const ConvArguments *a,
-                         const Panel *panel, ptrdiff_t row) {
-    Tile tile;
-    sum_tile(rows, vectors, kind, tile, a, panel, row);
-    spill(rows, vectors, tile, spilled);
-}
-
 INLINE void plain_tiles(int vectors, ConvKind kind, const ConvArguments *a, const Panel *panel,
                         ptrdiff_t row, ptrdiff_t stop) {
-    int rows = full_height(vectors);
-    for (; stop - row >= (kind == DEPTHWISE ? rows : 2 * rows) || stop - row == rows; row += rows) {
+    int rows = full_height(vectors), uneven = kind == DEPTHWISE ? rows : 2 * rows;
+    for (; stop - row >= uneven || stop - row == rows; row += rows) {
         Tile tile;
         sum_tile(rows, vectors, kind, tile, a, panel, row);
         store_tile(rows, vectors, tile, a, a->rows.out + row, panel->at, panel->width);
     }
+    // The rest is stored row by row, so that every height shares that code.
     for (; row < stop; row += rows) {
-        Tile spilled;
+        Tile tile;
         if (kind == DEPTHWISE) { // Its sums are so short that the CPU overlaps single rows.
             rows = 1;
-            sum_low_tile(1, vectors, DEPTHWISE, spilled, a, panel, row);
+            sum_tile(1, vectors, kind, tile, a, panel, row);
         } else {
             rows = tile_rows(stop - row, vectors);
-            WITH_TILE(sum_low_tile, rows, vectors, DENSE, spilled, a, panel, row)
+            multiply_low(rows, vectors, tile, (vec[2]){panel->bias[0], panel->bias[1]}, panel->x,
+                         a->rows.in + row, a->steps, a->depth, panel->packed, vectors * LANES);
         }
-        store_low_tile(rows, spilled, a->epilogue, a->y, a->rows.out + row, panel->at,
-                       panel->width);
+        for (int r = 0; r < rows; r++) {
+            Tile line;
+            copy_tile(1, vectors, tile + r, line);
+            store_tile(1, vectors, line, a, a->rows.out + row + r, panel->at, panel->width);
+        }
     }
 }
 
@@ -188,8 +175,9 @@ INLINE void convolve(ConvKind kind, const ConvArguments *a, const Job *job) {
         share_product(job, count, 24, a->groups * panels, &rows, &own);
         for (ptrdiff_t row = rows.start; row < rows.stop; row += block)
             for (ptrdiff_t index = own.start; index < own.stop; index++) {
-                ptrdiff_t group = index / panels, column = index % panels * PANEL;
-                ptrdiff_t channel = group * a->columns + column;
+                ptrdiff_t group = a->groups == 1 ? 0 : index / panels;
+                ptrdiff_t column = (index - group * panels) * PANEL,
+                          channel = group * a->columns + column;
                 const int *starts = a->group_starts + 2 * group;
                 Panel panel = {
                     .x = a->x + sample * a->rows.in_stride +

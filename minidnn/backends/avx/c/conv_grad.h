@@ -8,9 +8,9 @@ enum { PIXEL_BLOCK = 128 }; // Pixels summed in registers before dweights is vis
 
 typedef struct {
     const float *x, *dy;
-    const int *origins; // Of the block's pixels.
+    const int *origins, *steps; // Of the block's pixels, and of the taps.
     float *dweights;
-    ptrdiff_t dy_stride;
+    ptrdiff_t dy_stride, channels;
     int pixels, width;
     bool fresh;
 } GradBlock;
@@ -34,42 +34,43 @@ INLINE void accumulate_tile(int rows, int vectors, Tile tile, float *to, ptrdiff
             accumulate(to + r * stride + v * LANES, tile[r][v], lanes_of(v, vectors, width), fresh);
     } else {
         Tile spilled;
-        spill(rows, vectors, tile, spilled);
+        copy_tile(rows, vectors, tile, spilled);
         accumulate_low_tile(rows, spilled, to, stride, width, fresh);
     }
 }
 
-INLINE void grad_tile(int rows, int vectors, const ConvGradArguments *a, const GradBlock *block,
-                      ptrdiff_t k) {
+INLINE void grad_tile(int rows, int vectors, const GradBlock *block, ptrdiff_t k) {
     Tile tile;
     EACH_CELL(r, v)
         tile[r][v] = splat(0);
-    multiply(rows, vectors, tile, block->x, a->steps + k, block->origins, block->pixels, block->dy,
-             block->dy_stride);
-    ptrdiff_t stride = (ptrdiff_t)a->groups * a->columns;
-    accumulate_tile(rows, vectors, tile, block->dweights + k * stride, stride, block->width,
-                    block->fresh);
+    multiply(rows, vectors, tile, block->x, block->steps + k, block->origins, block->pixels,
+             block->dy, block->dy_stride);
+    accumulate_tile(rows, vectors, tile, block->dweights + k * block->channels, block->channels,
+                    block->width, block->fresh);
 }
 
 // Sums a block of taps over a block of pixels. May read up to a vector past the last channel.
-INLINE void depthwise_grad_tile(int rows, int vectors, const ConvGradArguments *a,
-                                const GradBlock *block, ptrdiff_t k) {
+INLINE void depthwise_grad_tile(int rows, int vectors, const GradBlock *block, ptrdiff_t k) {
     Tile tile;
     const float *from[MAX_ROWS], *dy = block->dy;
     EACH_CELL(r, v)
         tile[r][v] = splat(0);
-    UNROLL for (int r = 0; r < rows; r++) from[r] = block->x + a->steps[k + r];
+    UNROLL for (int r = 0; r < rows; r++) from[r] = block->x + block->steps[k + r];
     for (int pixel = 0; pixel < block->pixels; pixel++, dy += block->dy_stride) {
         ptrdiff_t origin = block->origins[pixel];
         vec column[2] = {load(dy), vectors == 2 ? load(dy + LANES) : splat(0)};
         EACH_CELL(r, v)
             tile[r][v] += load(from[r] + origin + v * LANES) * column[v];
     }
-    accumulate_tile(rows, vectors, tile, block->dweights + k * a->columns, a->columns, block->width,
-                    block->fresh);
+    accumulate_tile(rows, vectors, tile, block->dweights + k * block->channels, block->channels,
+                    block->width, block->fresh);
 }
 
-INLINE void grad_panel(bool depthwise, const ConvGradArguments *a, GradBlock block, Range taps) {
+// Apart from the loops around it, whose variables would crowd the tiles out of their registers.
+OUTLINED void depthwise_grad_taps(int rows, GradBlock block, ptrdiff_t k){
+    WITH_TILE(depthwise_grad_tile, rows, panel_vectors(block.width), &block, k)}
+
+INLINE void grad_panel(bool depthwise, GradBlock block, Range taps) {
     int vectors = panel_vectors(block.width);
     // A copy of dy's panel makes ragged widths safe to load, and long strides cheap to reread.
     _Alignas(64) float packed[PIXEL_BLOCK * PANEL];
@@ -86,9 +87,17 @@ INLINE void grad_panel(bool depthwise, const ConvGradArguments *a, GradBlock blo
     for (ptrdiff_t k = taps.start, rows; k < taps.stop; k += rows) {
         rows = tile_rows(taps.stop - k, vectors);
         if (depthwise) {
-            WITH_TILE(depthwise_grad_tile, rows, vectors, a, &block, k)
+            depthwise_grad_taps(rows, block, k);
+        } else if (rows < full_height(vectors)) {
+            Tile tile;
+            multiply_low(rows, vectors, tile, (vec[2]){0}, block.x, block.steps + k, block.origins,
+                         block.pixels, block.dy, block.dy_stride);
+            accumulate_low_tile(rows, tile, block.dweights + k * block.channels, block.channels,
+                                block.width, block.fresh);
+        } else if (vectors == 2) {
+            grad_tile(WIDE_ROWS, 2, &block, k);
         } else {
-            WITH_TILE(grad_tile, rows, vectors, a, &block, k)
+            grad_tile(MAX_ROWS, 1, &block, k);
         }
     }
 }
@@ -107,13 +116,15 @@ INLINE void weight_gradient(bool depthwise, const ConvGradArguments *a, const Jo
                          (depthwise ? column : group * a->group_inputs),
                     .dy = a->dy + sample * a->rows.out_stride + pixel * channels + channel,
                     .origins = a->rows.in + pixel,
+                    .steps = a->steps,
                     .dweights = a->dweights + channel,
                     .dy_stride = channels,
+                    .channels = channels,
                     .pixels = (int)least(count - pixel, PIXEL_BLOCK),
                     .width = (int)least(a->columns - column, PANEL),
                     .fresh = job->fresh && sample == 0 && pixel == 0,
                 };
-                grad_panel(depthwise, a, block, taps);
+                grad_panel(depthwise, block, taps);
             }
     }
 }

@@ -66,9 +66,7 @@ KERNEL(norm_factors, NormFactorsArguments) {
     for (int c = 0; c < a->channels; c++) {
         float inverse = 1 / sqrtf(a->variance[c] + a->eps);
         float gain = a->gain[c] = a->scale ? a->scale[c] * inverse : inverse;
-        if (a->shift) { // Folded into a convolution.
-            a->offset[c] = a->shift[c] + ((a->bias ? a->bias[c] : 0) - a->mean[c]) * gain;
-        } else if (a->dscale) {
+        if (a->dscale) {
             a->offset[c] = -gain * a->dshift[c] * a->inverse_count;
             a->slope[c] = -gain * a->dscale[c] * a->inverse_count * inverse;
         }

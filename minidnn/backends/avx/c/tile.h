@@ -44,10 +44,10 @@ INLINE int tile_rows(ptrdiff_t left, int vectors) {
 #define EACH_CELL(r, v)                                                                            \
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
 
-// For an OUTLINED function, whose use of the tile itself would keep it out of registers throughout.
-INLINE void spill(int rows, int vectors, Tile tile, Tile spilled) {
+// A tile stays in registers only if every index is a constant, so other code works on a copy.
+INLINE void copy_tile(int rows, int vectors, Tile from, Tile to) {
     EACH_CELL(r, v)
-        spilled[r][v] = tile[r][v];
+        to[r][v] = from[r][v];
 }
 
 // The real lanes in vector v of a panel that has `width` real columns.
@@ -72,6 +72,23 @@ INLINE void multiply(int rows, int vectors, Tile tile, const float *x, const int
     for (const int *step = steps; step < steps + depth; step++, b += b_stride)
         multiply_step(rows, vectors, tile, from, *step, b);
 }
+
+INLINE void multiply_and_spill(int rows, int vectors, Tile spilled, const vec start[2],
+                               const float *x, const int *origins, const int *steps, int depth,
+                               const float *b, ptrdiff_t b_stride) {
+    Tile tile;
+    EACH_CELL(r, v)
+        tile[r][v] = start[v];
+    multiply(rows, vectors, tile, x, origins, steps, depth, b, b_stride);
+    copy_tile(rows, vectors, tile, spilled);
+}
+
+// multiply() for the low tiles at the end of a block, whose every row begins as `start`.
+OUTLINED void multiply_low(int rows, int vectors, Tile tile, const vec start[2], const float *x,
+                           const int *origins, const int *steps, int depth, const float *b,
+                           ptrdiff_t b_stride){WITH_TILE(multiply_and_spill, rows, vectors, tile,
+                                                         start, x, origins, steps, depth, b,
+                                                         b_stride)}
 
 // Which samples' rows a table lists at once, and how many rows that is.
 #define EACH_TABLE(rows, job, sample, count)                                                       \

@@ -10,9 +10,9 @@ typedef struct {
     int copies, channels;
 } MergeMomentsArguments;
 
-// gain = scale / sqrt(variance + eps), and from it what `bias` or the gradient needs.
+// gain = scale / sqrt(variance + eps), and from it what the gradient needs.
 typedef struct {
-    const float *mean, *variance, *scale, *shift, *bias, *dscale, *dshift;
+    const float *variance, *scale, *dscale, *dshift;
     float *gain, *offset, *slope;
     int channels;
     float eps, inverse_count;
