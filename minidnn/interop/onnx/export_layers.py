@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,21 +17,27 @@ from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer, exports, integ
 from minidnn.ir.tables import Sliding
 from minidnn.layers.windows import slidings
 
-# Layer: the operator, and its attributes.
-ONE_OPERATOR: dict[str, tuple[str, dict[str, float]]] = {
-    "Asinh": ("Asinh", {}),
-    "GELU": ("Gelu", {}),
-    "HardSigmoid": ("HardSigmoid", {"alpha": 1 / 6}),
-    "HardSwish": ("HardSwish", {}),
-    "ReLU": ("Relu", {}),
-    "SELU": ("Selu", {}),
-    "Sigmoid": ("Sigmoid", {}),
-    "Softplus": ("Softplus", {}),
-    "Softsign": ("Softsign", {}),
-    "Tanh": ("Tanh", {}),
-}
 # Layers that treat every value alike, so that the order of features means nothing to them.
-UNIFORM = {*ONE_OPERATOR, "Dropout", "ELU", "LeakyReLU", "Power", "ReLU6", "ScaledTanh", "SiLU"}
+# Each is a function of `apply(operator, *constants, **attributes)` and the layer.
+UNIFORM: dict[str, Callable[[Callable[..., Value], Any], Value]] = {
+    "Asinh": lambda apply, layer: apply("Asinh"),
+    # The identity to a runtime, but it keeps the rate for whoever trains the model again.
+    "Dropout": lambda apply, layer: apply("Dropout", layer.rate),
+    "ELU": lambda apply, layer: apply("Elu", alpha=layer.alpha),
+    "GELU": lambda apply, layer: apply("Gelu"),
+    "HardSigmoid": lambda apply, layer: apply("HardSigmoid", alpha=1 / 6),
+    "HardSwish": lambda apply, layer: apply("HardSwish"),
+    "LeakyReLU": lambda apply, layer: apply("LeakyRelu", alpha=layer.negative_slope),
+    "Power": lambda apply, layer: apply("Pow", layer.exponent),
+    "ReLU": lambda apply, layer: apply("Relu"),
+    "ReLU6": lambda apply, layer: apply("Clip", 0.0, 6.0),
+    "SELU": lambda apply, layer: apply("Selu"),
+    "Sigmoid": lambda apply, layer: apply("Sigmoid"),
+    "SiLU": lambda apply, layer: apply("Mul", apply("Sigmoid").name),
+    "Softplus": lambda apply, layer: apply("Softplus"),
+    "Softsign": lambda apply, layer: apply("Softsign"),
+    "Tanh": lambda apply, layer: apply("Tanh"),
+}
 
 
 def window_attributes(axes: Sequence[Sliding]) -> dict[str, Any]:
@@ -52,32 +58,14 @@ def zero_padded(writer: Writer, name: str, pairs: dict[int, tuple[int, int]], ra
 # Activations.
 
 
-def _one_operator(kind: str, writer: Writer, layer: Layer, x: Value) -> Value:
-    operator, attributes = ONE_OPERATOR[kind]
-    return writer.map(operator, x, **attributes)
+def _uniform(kind: str, writer: Writer, layer: Layer, x: Value) -> Value:
+    def apply(operator: str, *inputs: Any, **attributes: Any) -> Value:
+        return writer.map(operator, x, *inputs, **attributes)
+
+    return UNIFORM[kind](apply, layer)
 
 
-EXPORTERS.update({kind: functools.partial(_one_operator, kind) for kind in ONE_OPERATOR})
-
-
-@exports("ReLU6")
-def _relu6(writer: Writer, layer: Layer, x: Value) -> Value:
-    return writer.map("Clip", x, 0.0, 6.0)
-
-
-@exports("LeakyReLU")
-def _leaky_relu(writer: Writer, layer: layers.LeakyReLU, x: Value) -> Value:
-    return writer.map("LeakyRelu", x, alpha=layer.negative_slope)
-
-
-@exports("ELU")
-def _elu(writer: Writer, layer: layers.ELU, x: Value) -> Value:
-    return writer.map("Elu", x, alpha=layer.alpha)
-
-
-@exports("SiLU")
-def _silu(writer: Writer, layer: Layer, x: Value) -> Value:
-    return writer.map("Mul", x, writer.node("Sigmoid", x.name))
+EXPORTERS.update({kind: functools.partial(_uniform, kind) for kind in UNIFORM})
 
 
 @exports("ScaledTanh")
@@ -85,20 +73,9 @@ def _scaled_tanh(writer: Writer, layer: Layer, x: Value) -> Value:
     return writer.map("Mul", writer.map("Tanh", writer.map("Mul", x, 2 / 3)), 1.7159)
 
 
-@exports("Power")
-def _power(writer: Writer, layer: layers.Power, x: Value) -> Value:
-    return writer.map("Pow", x, layer.exponent)
-
-
 @exports("Softmax")
 def _softmax(writer: Writer, layer: Layer, x: Value) -> Value:
     return writer.map("Softmax", x, axis=x.axis())
-
-
-@exports("Dropout")
-def _dropout(writer: Writer, layer: layers.Dropout, x: Value) -> Value:
-    """The identity to a runtime, but it keeps the rate for whoever trains the model again."""
-    return writer.map("Dropout", x, layer.rate)
 
 
 @exports("RandomFlip", "RandomShift")

@@ -62,23 +62,17 @@ def _lp_pool(writer: Writer, layer: layers.LPPool2D, x: Value) -> Value:
     return _unflat(writer, writer.node("Mul", norm, unit))
 
 
-@exports("GlobalMaxPool")
-def _global_max_pool(writer: Writer, layer: Layer, x: Value) -> Value:
-    return _global_pool(writer, x, "GlobalMaxPool", "ReduceMax")
-
-
-@exports("GlobalAvgPool")
-def _global_avg_pool(writer: Writer, layer: Layer, x: Value) -> Value:
-    return _global_pool(writer, x, "GlobalAveragePool", "ReduceMean")
-
-
-def _global_pool(writer: Writer, x: Value, pool: str, reduction: str) -> Value:
+def _global_pool(pool: str, reduction: str, writer: Writer, layer: Layer, x: Value) -> Value:
     if x.axis() == 1:
         name = writer.node("Flatten", writer.node(pool, x.name))
     else:
         spatial = sorted(x.axis(axis) for axis in range(len(x.shape) - 1))
         name = writer.node(reduction, x.name, integers(spatial), keepdims=0)
     return Value(name, writer.output_shape, (0,))
+
+
+exports("GlobalMaxPool")(functools.partial(_global_pool, "GlobalMaxPool", "ReduceMax"))
+exports("GlobalAvgPool")(functools.partial(_global_pool, "GlobalAveragePool", "ReduceMean"))
 
 
 @exports("MaxUnpool")

@@ -92,15 +92,9 @@ class _Export:
             y = EXPORTERS[kind(layer)](writer, layer, *inputs)
         self.values[tensor] = y
 
-        wrote_nodes, has_weights = len(writer.nodes) > start, bool(self.topology.weights[layer])
         built_in = getattr(layers, type(layer).__name__, None) is type(layer)
-        if (
-            wrote_nodes
-            and built_in
-            and len(tensor.inputs) == 1
-            and not has_weights
-            and y.features is None
-        ):
+        is_plain = len(tensor.inputs) == 1 and not tensor.weights and y.features is None
+        if len(writer.nodes) > start and built_in and is_plain:
             config = {key: value for key, value in layer.get_config().items() if key != "pool"}
             record = records.Record(
                 layer=type(layer).__name__,
@@ -118,7 +112,7 @@ class _Export:
     def _feeds_only_dense(self, tensor: Tensor) -> bool:
         return tensor not in self.topology.outputs and all(
             kind(reader.layer) == "Dense"
-            or (kind(reader.layer) in UNIFORM and self._feeds_only_dense(reader))
+            or (kind(reader.layer) in (*UNIFORM, "ScaledTanh") and self._feeds_only_dense(reader))
             for reader in self.topology.readers[tensor]
         )
 

@@ -89,10 +89,10 @@ class Flow(NamedTuple):
         """A tensor that, transposed by `order`, is this value. A scalar gets one axis."""
         shape = orders.permuted(self.shape, orders.inverse(order)) or (1,)
         if self._lies_in(order):
-            return _reshaped(self.tensor, shape)
+            return reshaped(self.tensor, shape)
         if not self.is_reshaped:
             return _permuted(self.tensor, orders.permuted(self.order, orders.inverse(order)))
-        theirs = _reshaped(_permuted(self.tensor, self.order), self.shape)
+        theirs = reshaped(_permuted(self.tensor, self.order), self.shape)
         return _permuted(theirs, orders.inverse(order))
 
     def cell_numbers(self) -> Array:
@@ -101,7 +101,7 @@ class Flow(NamedTuple):
         return numbers.transpose(self.order).reshape(self.shape)
 
     def flat_tensor(self) -> Tensor:
-        return _reshaped(self.tensor, (math.prod(self.shape),))
+        return reshaped(self.tensor, (math.prod(self.shape),))
 
     def _lies_in(self, order: Order) -> bool:
         # NumPy knows when views compose without a copy. The memory is never written.
@@ -110,7 +110,7 @@ class Flow(NamedTuple):
         return bool(view.flags.c_contiguous and np.may_share_memory(view, cells))
 
 
-def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
+def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
     if tensor.shape == shape:
         return tensor
     return (layers.Flatten() if len(shape) == 1 else layers.Reshape(shape))(tensor)
@@ -118,7 +118,7 @@ def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
 
 def _permuted(tensor: Tensor, axes: Order) -> Tensor:
     if orders.same_in_memory(tensor.shape, axes, orders.last(len(axes))):
-        return _reshaped(tensor, orders.permuted(tensor.shape, axes))
+        return reshaped(tensor, orders.permuted(tensor.shape, axes))
     return layers.Permute([axis + 1 for axis in axes])(tensor)
 
 
@@ -170,9 +170,9 @@ def zero_padded(x: Flow, pairs: Sequence[tuple[int, int]]) -> Flow:
     for axis, pair in enumerate(ours):
         if any(pair):
             outer, length, inner = tensor.shape[:axis], tensor.shape[axis], tensor.shape[axis + 1 :]
-            image = _reshaped(tensor, (math.prod(outer), length, math.prod(inner)))
+            image = reshaped(tensor, (math.prod(outer), length, math.prod(inner)))
             padded = layers.ZeroPad2D([(0, 0), pair])(image)
-            tensor = _reshaped(padded, (*outer, length + sum(pair), *inner))
+            tensor = reshaped(padded, (*outer, length + sum(pair), *inner))
     return Flow.of(tensor, order)
 
 

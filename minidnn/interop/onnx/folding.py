@@ -35,10 +35,7 @@ def by_trial(arrays: Sequence[Array]) -> Array | BatchDependent:
 
 
 def can_fold(node: Node) -> bool:
-    values = [node.context.values[name] for name in node.inputs if name]
-    return node.operator in FOLDED and all(
-        isinstance(value, np.ndarray | BatchDependent) for value in values
-    )
+    return node.operator in FOLDED and _constants(node, 0).keys() == set(node.inputs) - {""}
 
 
 def fold(node: Node, proto: onnx.NodeProto) -> list[Operand]:
@@ -52,9 +49,8 @@ def fold(node: Node, proto: onnx.NodeProto) -> list[Operand]:
     evaluator = ReferenceEvaluator(graph, opsets={"": node.context.opset})
     results = []
     for trial in range(2 if varies else 1):
-        if any(
-            math.prod(shape or ()) > MAX_ELEMENTS for shape in output_shapes(node, proto, trial)
-        ):
+        shapes = output_shapes(node, proto, trial)
+        if any(math.prod(shape or ()) > MAX_ELEMENTS for shape in shapes):
             raise UnsupportedError(f"a constant of more than {MAX_ELEMENTS:,} elements")
         results.append(map(np.asarray, evaluator.run(None, _constants(node, trial))))
     return list(map(by_trial, zip(*results, strict=True)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from minidnn import layers
 from minidnn.graph.layer import Layer
-from minidnn.interop.onnx.flows import Flow, UnsupportedError, joined, merged
+from minidnn.interop.onnx.flows import Flow, UnsupportedError, joined, merged, reshaped
 from minidnn.interop.onnx.import_spatial import reduced
 from minidnn.interop.onnx.nodes import Node, imports
 
@@ -19,19 +18,17 @@ SELU_ALPHA, SELU_GAMMA = 1.6732632, 1.050701
 # Exporters write float32's largest number for "no limit".
 UNBOUNDED = 3e38
 
-ONE_LAYER: dict[str, Callable[[], Layer]] = {
-    "Abs": functools.partial(layers.LeakyReLU, -1),
-    "Asinh": layers.Asinh,
-    "HardSwish": layers.HardSwish,
-    "Neg": functools.partial(layers.Rescale, -1),
-    "Reciprocal": functools.partial(layers.Power, -1),
-    "Relu": layers.ReLU,
-    "Sigmoid": layers.Sigmoid,
-    "Softplus": layers.Softplus,
-    "Softsign": layers.Softsign,
-    "Sqrt": functools.partial(layers.Power, 0.5),
-    "Tanh": layers.Tanh,
+ONE_LAYER: dict[str, Callable[[Node], Layer]] = {
+    "Abs": lambda node: layers.LeakyReLU(-1),
+    "Elu": lambda node: layers.ELU(node.attribute("alpha", 1.0)),
+    "LeakyRelu": lambda node: layers.LeakyReLU(node.attribute("alpha", 0.01)),
+    "Neg": lambda node: layers.Rescale(-1),
+    "Reciprocal": lambda node: layers.Power(-1),
+    "Relu": lambda node: layers.ReLU(),
+    "Sqrt": lambda node: layers.Power(0.5),
 }
+SAME_NAME = ("Asinh", "HardSwish", "Sigmoid", "Softplus", "Softsign", "Tanh")
+ONE_LAYER |= dict.fromkeys(SAME_NAME, lambda node: getattr(layers, node.operator)())
 
 
 def is_close(value: float, other: float) -> bool:
@@ -56,12 +53,7 @@ def _scaled(x: Flow, scale: float, offset: float = 0.0) -> Flow:
 
 @imports(*ONE_LAYER)
 def _one_layer(node: Node) -> Flow:
-    return node.flow().map(ONE_LAYER[node.operator]())
-
-
-@imports("LeakyRelu")
-def _leaky_relu(node: Node) -> Flow:
-    return node.flow().map(layers.LeakyReLU(node.attribute("alpha", 0.01)))
+    return node.flow().map(ONE_LAYER[node.operator](node))
 
 
 @imports("PRelu")
@@ -71,11 +63,6 @@ def _prelu(node: Node) -> Flow:
         return x.map(layers.LeakyReLU(slope.item()))
     negative_part = _scaled(x, -1).map(layers.ReLU())
     return _plus(x.map(layers.ReLU()), affine(node, negative_part, -slope, 0))
-
-
-@imports("Elu")
-def _elu(node: Node) -> Flow:
-    return node.flow().map(layers.ELU(node.attribute("alpha", 1.0)))
 
 
 @imports("Selu")
@@ -96,9 +83,9 @@ def _hard_sigmoid(node: Node) -> Flow:
 @imports("Swish")
 def _swish(node: Node) -> Flow:
     x, alpha = node.flow(), node.attribute("alpha", 1.0)
-    return (
-        x.map(layers.SiLU()) if alpha == 1 else _times(x, _scaled(x, alpha).map(layers.Sigmoid()))
-    )
+    if alpha == 1:
+        return x.map(layers.SiLU())
+    return _times(x, _scaled(x, alpha).map(layers.Sigmoid()))
 
 
 @imports("Mish")
@@ -181,18 +168,14 @@ def affine(node: Node, x: Flow, scale: Any, shift: Any) -> Flow:
         (axis,), weights = varying, (scale.ravel(), shift.ravel())
         follows_weights = not node.context.learned.isdisjoint(node.inputs)
         per_channel = x.handy_order[axis] == x.rank - 1 and node.operator not in ("Div", "Where")
-        if (follows_weights and per_channel) or node.names_a_weight():
-            layer = node.weighted(layers.ChannelScale(), weights)
-            return x.along(axis, layer)
+        if (follows_weights and per_channel) or any(at.endswith(".weight") for at in node.inputs):
+            return x.along(axis, node.weighted(layers.ChannelScale(), weights))
         if x.rank > 1:
             return x.along(axis, layers.Rescale(*weights))
     # Each cell becomes a channel, where it lies.
     cells = np.argsort(x.cell_numbers().ravel())
     y = layers.Rescale(*(np.broadcast_to(item, x.shape).ravel()[cells] for item in (scale, shift)))
-    tensor = y(x.flat_tensor())
-    if tensor.shape != x.tensor.shape:
-        tensor = layers.Reshape(x.tensor.shape)(tensor)
-    return x._replace(tensor=tensor)
+    return x._replace(tensor=reshaped(y(x.flat_tensor()), x.tensor.shape))
 
 
 @imports("Add", "Sub", "Mul", "Div")

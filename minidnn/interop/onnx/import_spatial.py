@@ -62,8 +62,7 @@ def window(node: Node, x: Flow, kernel: Sequence[int]) -> dict[str, Any]:
 
 
 def _convolved(node: Node, x: Flow, layer: Layer, kernel: Array, bias: list[Array]) -> Flow:
-    weights = [np.moveaxis(kernel, (0, 1), (-1, -2)), *bias]
-    return _with_weights(node, x, layer, weights)
+    return _with_weights(node, x, layer, [np.moveaxis(kernel, (0, 1), (-1, -2)), *bias])
 
 
 def _with_weights(node: Node, x: Flow, layer: Layer, weights: list[Array]) -> Flow:
@@ -261,10 +260,7 @@ def reduced(x: Flow, axes: Sequence[int], kind: str) -> Flow:
 @imports("ReduceMean", "ReduceMax", "ReduceSum", "ReduceL2")
 def _reduce(node: Node) -> Flow:
     x, given = node.flow(), node.setting("axes", 1)
-    keeps_axes, may_do_nothing = (
-        node.attribute("keepdims", 1),
-        node.attribute("noop_with_empty_axes"),
-    )
+    may_do_nothing = node.attribute("noop_with_empty_axes")
     axes = sorted({node.axis(axis, x.rank) for axis in given or ([] if may_do_nothing else [0])})
     if node.operator == "ReduceL2":
         x = x.map(layers.Power(2))
@@ -274,7 +270,7 @@ def _reduce(node: Node) -> Flow:
     if node.operator == "ReduceL2":
         y = y.map(layers.Power(0.5))
     kept = (length for axis, length in enumerate(x.shape) if axis not in axes)
-    return y if keeps_axes else y.viewed(*kept)
+    return y if node.attribute("keepdims", 1) else y.viewed(*kept)
 
 
 # Normalising.

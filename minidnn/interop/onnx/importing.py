@@ -160,12 +160,10 @@ def _input_shapes(
 
 
 def _name_layers(context: Context, topology: Topology) -> None:
-    taken = set()
-    for layer in topology.layers:
-        name = context.names.get(layer)
-        if name and name not in taken:
-            layer.name = name
-            taken.add(name)
+    """Of layers that would have one name, the first gets it."""
+    owners = {context.names.get(layer): layer for layer in reversed(topology.layers)}
+    for name, layer in owners.items():
+        layer.name = name or layer.name
 
 
 def _read_notes(source: Source, net: Network) -> None:

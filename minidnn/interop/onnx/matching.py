@@ -32,7 +32,7 @@ def fused(node: Node, rules: Iterable[tuple[Pattern, Rule]]) -> tuple[Flow, list
     for pattern, rule in rules:
         for match in _matches(node.context, pattern, node.outputs[0], {}):
             reads = [match[variable] for variable in sorted(match) if len(variable) == 1]
-            result = rule(Node(node.context, node.operator, reads, node.outputs, {}), match)
+            result = rule(Node(node.context, node.operator, reads, node.outputs), match)
             if result is not None:
                 return result, reads
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -55,22 +56,15 @@ class Context:
         self.learned: set[str] = set()
 
 
+@dataclass(eq=False)
 class Node:
-    def __init__(
-        self,
-        context: Context,
-        operator: str,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        attributes: dict[str, Any],
-    ) -> None:
-        self.context = context
-        self.operator = operator
-        self.inputs = list(inputs)
-        self.outputs = list(outputs)
-        self.attributes = attributes
-        # An attribute that no importer asks for might change the result, so it is refused.
-        self.unread = set(attributes)
+    context: Context
+    operator: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    # An attribute that no importer asks for might change the result, so it is refused.
+    unread: set[str] = field(default_factory=set)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         self.unread.discard(name)
@@ -154,6 +148,3 @@ class Node:
             if name.endswith(".weight"):
                 context.names.setdefault(layer, name.removesuffix(".weight"))
         return layer
-
-    def names_a_weight(self) -> bool:
-        return any(name.endswith(".weight") for name in self.inputs)

@@ -51,10 +51,7 @@ class Source:
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise self.error(f"cannot read the constant {tensor.name!r}: {error}") from None
 
-    def attributes(self, node: onnx.NodeProto) -> dict[str, Any]:
-        return {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+    def attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, float):
             return float(str(np.float32(value)))  # 0.1 again, not 0.10000000149.

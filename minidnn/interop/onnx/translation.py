@@ -53,13 +53,14 @@ class Translation:
         with np.errstate(all="ignore"):
             self._walk(graph, nodes, outputs)
         self._report(self._problems_of(outputs))
-        flows = [self.context.values.get(name) for name in outputs]
-        for name, flow in zip(outputs, flows, strict=True):
-            if not isinstance(flow, Flow):
-                raise self.source.error(
-                    f"the output {name!r} is not an array of floats computed from the input"
-                )
-        return [flow for flow in flows if isinstance(flow, Flow)]
+        return list(map(self._output, outputs))
+
+    def _output(self, name: str) -> Flow:
+        if isinstance(flow := self.context.values.get(name), Flow):
+            return flow
+        raise self.source.error(
+            f"the output {name!r} is not an array of floats computed from the input"
+        )
 
     def _walk(
         self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], outputs: list[str]
@@ -78,7 +79,7 @@ class Translation:
         context, operator = self.context, proto.op_type
         if proto.domain not in DEFAULT_DOMAINS:
             operator = f"{proto.domain}.{operator}"
-        node = Node(context, operator, proto.input, proto.output, {})
+        node = Node(context, operator, list(proto.input), list(proto.output))
         label = proto.name or node.outputs[0]
         for name in filter(None, node.inputs):
             if name not in context.values and name not in self.problems:
@@ -90,7 +91,7 @@ class Translation:
         results: list[Operand] = []
         problems = self._problems_of(node.inputs)
         try:
-            node.attributes = self.source.attributes(proto)
+            node.attributes = {at.name: self.source.attribute(at) for at in proto.attribute}
             node.unread = set(node.attributes)
             if fused := matching.fused(node, _RULES):
                 results, problems = [fused[0]], self._problems_of(fused[1])
@@ -129,8 +130,6 @@ class Translation:
             return [values[node.inputs[0]]]
         if operator == "If":
             return self._branch(node, problems)
-        if operator not in IMPORTERS and operator not in folding.FOLDED:
-            raise UnsupportedError
         if folding.can_fold(node):
             return folding.fold(node, proto)
         if operator not in IMPORTERS:
