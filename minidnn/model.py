@@ -22,8 +22,9 @@ from minidnn.runtime.engine import Cursor, Engine
 from minidnn.runtime.initial_weights import initial_weights
 from minidnn.runtime.parameters import Parameters
 from minidnn.training.callbacks import Callback
-from minidnn.training.fitting import fit
-from minidnn.training.loop import History
+from minidnn.training.distributed import team_for
+from minidnn.training.fitting import Given, common_facts, sources
+from minidnn.training.loop import History, Loop
 from minidnn.training.optimizers import Optimizer
 from minidnn.training.samples import INITIAL_WEIGHTS
 from minidnn.training.snapshot import Snapshot
@@ -59,8 +60,7 @@ class Model:
         topology = Topology(inputs, outputs, data_format)
         layout = Layout(topology, dtype)
         with enough_memory("the weights"):
-            chosen = get_backend(backend, dtype)
-            parameters = Parameters(layout.arenas, chosen)
+            parameters = Parameters(layout.arenas, get_backend(backend, dtype))
             if weights is None:
                 weights = initial_weights(topology, np.random.default_rng([seed, INITIAL_WEIGHTS]))
             parameters.set(owner, layout.all_slots(), weights)
@@ -245,30 +245,25 @@ class Model:
         """
 
         def train() -> History:
-            cursor, names = self._engine.cursor, getattr(x, "class_names", None)
-            old_names, old_draws = self.class_names, cursor.draws
+            engine, team = self._engine, team_for(comm, self._engine)
+            self.stop_training = False
+            seed = team.first(engine.cursor.seed)
+            with team.agreeing() as facts:
+                trainer = compiled(self._trainer, "fit")
+                trainer.check_augmentation()
+                given = Given(x, y, batch_size, shuffle, sample_weight, class_weight)
+                data = sources(trainer, given, validation_data, validation_split, seed)
+                loop = Loop(self, trainer, team, *data, epochs, callbacks, verbose)
+                if team.size > 1:
+                    facts.update(common_facts(trainer, *data), epochs=loop.epochs)
+            names, old_draws = getattr(x, "class_names", None), engine.cursor.draws
+            old_names = self.class_names
             if names_fit(self, names):
                 self.class_names = names
             try:
-                return fit(
-                    self,
-                    self._engine,
-                    self._trainer,
-                    x,
-                    y,
-                    epochs=epochs,
-                    batch_size=batch_size,
-                    validation_data=validation_data,
-                    shuffle=shuffle,
-                    callbacks=callbacks,
-                    verbose=verbose,
-                    validation_split=validation_split,
-                    sample_weight=sample_weight,
-                    class_weight=class_weight,
-                    comm=comm,
-                )
+                return loop.run()
             finally:
-                if cursor.draws == old_draws:  # It has learnt nothing of these classes.
+                if engine.cursor.draws == old_draws:  # It has learnt nothing of these classes.
                     self.class_names = old_names
 
         return self._gate.fit(train)

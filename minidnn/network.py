@@ -149,13 +149,9 @@ def load(path: str | os.PathLike[str], backend: str | Backend = "auto") -> Netwo
     """
     if backend != "auto":
         get_backend(backend)  # A mistake here is the caller's, not the file's.
-    dropped: list[str] = []
-
-    def build(snapshot: Snapshot) -> Network:
-        dropped.extend(_drop_unusable_pins(snapshot))
-        return restore(snapshot, backend)
-
-    network = model_file.load(path, build)
+    with model_file.opened(path) as snapshot:
+        dropped = _drop_unusable_pins(snapshot)
+        network = restore(snapshot, backend)
     for reason in dropped:
         warnings.warn(f"{os.fsdecode(path)}: {reason}", RuntimeWarning, stacklevel=2)
     return network

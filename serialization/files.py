@@ -34,12 +34,8 @@ class DeniedError(FileAccessError, PermissionError):
     """This user may not read or write the file."""
 
 
-_ERRORS: dict[type, type[FileAccessError]] = {
-    FileNotFoundError: MissingFileError,
-    IsADirectoryError: FolderError,
-    NotADirectoryError: NotAFolderError,
-    PermissionError: DeniedError,
-}
+# By the built-in error that each stands for.
+_ERRORS = {kind.__bases__[1]: kind for kind in FileAccessError.__subclasses__()}
 
 
 def file_name(path: Path) -> str:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 from minidnn import serialization
 from minidnn.errors import BackendError, MinidnnError, ModelFileError, OutOfMemoryError
@@ -12,8 +11,6 @@ from minidnn.model_file.reading import from_document
 from minidnn.model_file.writing import to_document
 from minidnn.serialization.files import Path, file_name
 from minidnn.training.snapshot import Snapshot
-
-_Built = TypeVar("_Built")
 
 
 def save(snapshot: Snapshot, path: Path) -> None:
@@ -25,15 +22,16 @@ def save(snapshot: Snapshot, path: Path) -> None:
     serialization.atomic_write(name, *parts)
 
 
-def load(path: Path, build: Callable[[Snapshot], _Built]) -> _Built:
-    """What `build` makes of the file. Whatever it refuses counts as a fault of the file."""
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Snapshot]:
+    """The file's snapshot. Whatever the block refuses counts as a fault of the file."""
     name = file_name(path)
     try:
         document = serialization.read(name)
     except MemoryError:
         raise OutOfMemoryError(f"cannot load {name}: the file does not fit in memory") from None
     with _reported("load", name):
-        return build(from_document(document))
+        yield from_document(document)
 
 
 @contextlib.contextmanager

@@ -46,7 +46,9 @@ def from_document(document: Any) -> Snapshot:
     blueprint = _blueprint(document, entries, sequential)
     optimizer, losses, loss_weights = _training(document["training"], len(blueprint.outputs))
     cursor = _cursor(document["cursor"], len(losses))
-    class_names = _class_names(document["class_names"])
+    names = document["class_names"]
+    for name in [] if names is None else fields.typed("class_names", names, list):
+        fields.typed("class_names", name, str)
     metadata = fields.typed("metadata", document["metadata"], dict)
 
     topology = limits.bounded_topology(blueprint, data_format)
@@ -64,7 +66,7 @@ def from_document(document: Any) -> Snapshot:
         losses=losses,
         loss_weights=loss_weights,
         moments=moments,
-        class_names=class_names,
+        class_names=names,
         metadata=copy.deepcopy(metadata),  # Its arrays become writable, and let go of the file.
     )
 
@@ -243,11 +245,3 @@ def _cursor(value: Any, losses: int) -> Cursor:
     if cursor.step and not losses:
         raise ModelFileError(f"cursor.step is {cursor.step}, but there is no optimizer")
     return cursor
-
-
-def _class_names(value: Any) -> list[str] | None:
-    if value is None:
-        return None
-    return [
-        fields.typed("class_names", name, str) for name in fields.typed("class_names", value, list)
-    ]

@@ -11,8 +11,7 @@ from minidnn import arguments
 from minidnn.buffers import Array
 from minidnn.errors import ArgumentError, DataError
 from minidnn.serialization import check_writable
-
-Logs = dict[str, float]
+from minidnn.training.trainer import Logs
 
 
 class Callback:

@@ -1,86 +1,51 @@
-"""`fit`: everything that can be checked is checked, and then the loop runs."""
+"""From the arguments of `fit` to its batches. All that can be checked is, before any step."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from minidnn import arguments
 from minidnn.errors import ArgumentError, DataError, ShapeError
-from minidnn.runtime.engine import Engine
-from minidnn.training.distributed import team_for
-from minidnn.training.loop import History, Loop, Stoppable
 from minidnn.training.samples import Samples, ShuffledEpochs, Stream, is_dataset
 from minidnn.training.schedules import Schedule
-from minidnn.training.trainer import Trainer, compiled
+from minidnn.training.trainer import Trainer
 
 
-def fit(
-    network: Stoppable,
-    engine: Engine,
-    trainer: Trainer | None,
-    x: Any,
-    y: Any,
-    *,
-    epochs: int,
-    callbacks: Any,
-    verbose: Any,
-    validation_data: Any,
-    comm: Any,
-    **data_options: Any,
-) -> History:
-    """The caller holds `Gate.fit`. `network` is what callbacks see."""
-    team = team_for(comm, engine)
-    network.stop_training = False
-    seed = team.first(engine.cursor.seed)
-    with team.agreeing() as facts:
-        trainer = compiled(trainer, "fit")
-        epochs = arguments.integer("fit", "epochs", epochs, least=0)
-        trainer.check_augmentation()
-        try:
-            validation = _validation_source(trainer, validation_data)
-        except (DataError, ShapeError) as error:  # Its "x" and "y" would blame the training data.
-            raise type(error)(f"validation_data: {error}") from None
-        data, validation = _training_source(trainer, x, y, validation, seed, **data_options)
-        for name, source in (("fit", data), ("validation_data", validation)):
-            if isinstance(source, Stream):
-                source.check_repeatable(name, epochs)
-        loop = Loop(network, trainer, team, data, validation, callbacks, verbose)
-        if team.size > 1:
-            facts.update(_facts(trainer, data, validation), epochs=epochs)
-    with team.working():
-        team.follow_first(engine)
-    return loop.run(epochs)
+class Given(NamedTuple):
+    """The arguments of `fit` that say what to train on."""
+
+    x: Any
+    y: Any
+    batch_size: int
+    shuffle: bool
+    sample_weight: Any
+    class_weight: Any
 
 
-def _training_source(
-    trainer: Trainer,
-    x: Any,
-    y: Any,
-    validation: Iterable[Samples] | None,
-    seed: int,
-    *,
-    batch_size: int,
-    shuffle: bool,
-    validation_split: float,
-    sample_weight: Any,
-    class_weight: Any,
+def sources(
+    trainer: Trainer, given: Given, validation_data: Any, split: float, seed: int
 ) -> tuple[ShuffledEpochs | Stream, Iterable[Samples] | None]:
-    batch_size = arguments.integer("fit", "batch_size", batch_size)
-    shuffle = arguments.flag("fit", "shuffle", shuffle)
-    fraction = arguments.number("fit", "validation_split", validation_split, least=0, below=1)
+    """What to train on, and what to validate on."""
+    try:
+        validation = _validation_source(trainer, validation_data)
+    except (DataError, ShapeError) as error:  # Its "x" and "y" would blame the training data.
+        raise type(error)(f"validation_data: {error}") from None
+    batch_size = arguments.integer("fit", "batch_size", given.batch_size)
+    shuffle = arguments.flag("fit", "shuffle", given.shuffle)
+    fraction = arguments.number("fit", "validation_split", split, least=0, below=1)
     if fraction and validation is not None:
         raise ArgumentError("fit: give validation_data or validation_split, not both")
-    if y is None and not is_dataset(x):
-        stream = Stream(trainer.engine, trainer.objectives, x, class_weight)
-        if fraction or sample_weight is not None:
+    if given.y is None and not is_dataset(given.x):
+        stream = Stream(trainer.engine, trainer.objectives, given.x, given.class_weight)
+        if fraction or given.sample_weight is not None:
             raise ArgumentError("fit: validation_split and sample_weight need arrays, not a stream")
         return stream, validation
-    samples = trainer.samples(x, y, sample_weight)
+    samples = trainer.samples(given.x, given.y, given.sample_weight)
     if fraction:
         samples, held_out = samples.split(fraction, seed)
         validation = [held_out]
-    samples.weigh_classes(class_weight)
+    samples.weigh_classes(given.class_weight)
     return ShuffledEpochs(samples, batch_size, shuffle), validation
 
 
@@ -96,7 +61,7 @@ def _validation_source(trainer: Trainer, data: Any) -> Iterable[Samples] | None:
     return trainer.source(data, None)
 
 
-def _facts(
+def common_facts(
     trainer: Trainer, data: ShuffledEpochs | Stream, validation: Iterable[Samples] | None
 ) -> dict[str, Any]:
     """What all ranks must have in common."""

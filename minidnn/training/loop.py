@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any, Protocol
+from contextlib import closing, nullcontext
+from typing import Any
 
 from minidnn import arguments
 from minidnn.errors import ArgumentError, DivergenceError
@@ -20,21 +21,22 @@ History = dict[str, list[float]]
 STEPS_IN_FLIGHT = 64
 
 
-class Stoppable(Protocol):
-    stop_training: bool
-
-
 class Loop:
     def __init__(
         self,
-        network: Stoppable,
+        network: Any,  # What callbacks see.
         trainer: Trainer,
         team: Team,
         data: ShuffledEpochs | Stream,
         validation: Iterable[Samples] | None,
+        epochs: int,
         callbacks: Any,
         verbose: Any,
     ) -> None:
+        self.epochs = arguments.integer("fit", "epochs", epochs, least=0)
+        for name, source in (("fit", data), ("validation_data", validation)):
+            if isinstance(source, Stream):
+                source.check_repeatable(name, self.epochs)
         callbacks = () if callbacks is None else callbacks
         if not isinstance(callbacks, list | tuple) or not all(
             isinstance(callback, Callback) for callback in callbacks
@@ -59,7 +61,10 @@ class Loop:
         asynchronous = trainer.engine.parameters.backend.asynchronous and not self.ranks
         self.settles_each_step = self.watches_batches or not asynchronous
 
-    def run(self, epochs: int) -> History:
+    def run(self) -> History:
+        """The caller holds `Gate.fit`."""
+        with self.team.working():
+            self.team.follow_first(self.trainer.engine)
         names = self.trainer.log_names()
         if self.validation is not None:
             names += [f"val_{name}" for name in names]
@@ -70,7 +75,7 @@ class Loop:
         with self.team.agreeing():
             self._notify("on_train_begin", logs)
 
-        last = self.cursor.epoch + epochs
+        last = self.cursor.epoch + self.epochs
         with self.team.working(), self.shield.installed():
             while not self._stopping() and self.cursor.epoch < last:
                 epoch = self.cursor.epoch
@@ -98,7 +103,7 @@ class Loop:
         cursor, layout = self.cursor, self.data.layout
         done = cursor.batch if layout and cursor.layout == layout else 0
         progress = Progress(title, done, self.data.length) if self.verbose else None
-        try:
+        with closing(progress) if progress else nullcontext():
             if self._stopping() or not self._train(done, progress):
                 return None
             self._stopping()  # Also shows that no rank has more batches.
@@ -110,9 +115,6 @@ class Loop:
             if progress:
                 progress.show(logs)
             return logs
-        finally:
-            if progress:
-                progress.close()
 
     def _train(self, done: int, progress: Progress | None) -> bool:
         """Take the steps of the epoch after the first `done`. Returns whether it got to the end."""

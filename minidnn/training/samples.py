@@ -66,10 +66,9 @@ class Samples:
             raise ArgumentError("y is missing: pass targets, or a data set in place of x and y")
         self.engine = engine
         dtype, data_format = engine.parameters.dtype, engine.topology.data_format
-        if isinstance(x, list | tuple) and not x:
-            raise DataError("x: there are no samples")
-        self.inputs = as_batches("x", x, engine.input_shapes)
-        self.count: int = self.inputs[0].shape[0]
+        is_empty = isinstance(x, list | tuple) and not x
+        self.inputs = [] if is_empty else as_batches("x", x, engine.input_shapes)
+        self.count: int = 0 if is_empty else self.inputs[0].shape[0]
         if self.count == 0:
             raise DataError("x: there are no samples")
         self.chosen: Array | None = None
