@@ -44,12 +44,10 @@ class Axis(NamedTuple):
     divisors: Array  # Per output. An average divides by their product over the axes.
 
     @staticmethod
-    def of_counts(length: int, counts: Array, cells: Array, divisors: Array | None = None) -> Axis:
+    def of_counts(length: int, counts: Array, cells: Array) -> Axis:
         readers = np.repeat(np.arange(len(counts)), counts)[np.argsort(cells, kind="stable")]
         in2out = Lists.of_counts(np.bincount(cells, minlength=length), readers)
-        return Axis(
-            Lists.of_counts(counts, cells), in2out, counts if divisors is None else divisors
-        )
+        return Axis(Lists.of_counts(counts, cells), in2out, counts)
 
     @staticmethod
     def of_lists(length: int, out2in: Sequence[Sequence[int]]) -> Axis:
@@ -57,10 +55,9 @@ class Axis(NamedTuple):
         return Axis.of_counts(length, np.array([len(window) for window in out2in]), cells)
 
     @staticmethod
-    def of_ranges(length: int, starts: Array, stops: Array) -> Axis:
-        counts = stops - starts
-        shift = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-        return Axis.of_counts(length, counts, np.arange(counts.sum()) + shift)
+    def of_ranges(length: int, starts: Array, counts: Array, step: int = 1) -> Axis:
+        taps = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        return Axis.of_counts(length, counts, np.repeat(starts, counts) + taps * step)
 
     @property
     def length(self) -> int:
@@ -121,21 +118,16 @@ class Sliding(NamedTuple):
         def taps_below(limit: int) -> Array:
             return np.asarray(np.clip(-((origins - limit) // self.dilation), 0, self.kernel))
 
-        first, stop = taps_below(0), taps_below(self.length)
-        counts = stop - first
-        taps = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
-        cells = np.repeat(origins, counts) + taps * self.dilation
-        divisors = taps_below(self.length + self.after) if count_padding else None
-        return Axis.of_counts(self.length, counts, cells, divisors)
-
-
-def identity(length: int) -> Axis:
-    return Sliding(length, 1).table()
+        first, stop, step = taps_below(0), taps_below(self.length), self.dilation
+        axis = Axis.of_ranges(self.length, origins + first * step, stop - first, step)
+        padded = taps_below(self.length + self.after)
+        return axis._replace(divisors=padded) if count_padding else axis
 
 
 def adaptive(length: int, outputs: int) -> Axis:
-    index = np.arange(outputs)
-    return Axis.of_ranges(length, index * length // outputs, -(-(index + 1) * length // outputs))
+    edges = np.arange(outputs + 1) * length
+    starts, stops = edges[:-1] // outputs, -(-edges[1:] // outputs)
+    return Axis.of_ranges(length, starts, stops - starts)
 
 
 def fractional(length: int, outputs: int, kernel: int, u: float) -> Axis:
@@ -154,7 +146,7 @@ def fractional(length: int, outputs: int, kernel: int, u: float) -> Axis:
     edges -= edges[0]
     starts = np.minimum(edges[:-1], length - 1)
     stops = edges[:-1] + kernel if kernel else edges[1:]
-    return Axis.of_ranges(length, starts, np.clip(stops, starts + 1, length))
+    return Axis.of_ranges(length, starts, np.clip(stops, starts + 1, length) - starts)
 
 
 def fractional_capacity(lengths: Shape, outputs: Shape, kernel: Shape) -> int:
@@ -199,7 +191,7 @@ class Connections(NamedTuple):
         header: list[int] = []
         body: list[Array] = []
         at = AXES * HEADER_FIELDS
-        for axis in (identity(1),) * (AXES - len(self.axes)) + self.axes:
+        for axis in (Sliding(1, 1).table(),) * (AXES - len(self.axes)) + self.axes:
             header += [axis.length, axis.outputs]
             for starts, cells in (axis.out2in, axis.in2out):
                 header.append(at)

@@ -82,20 +82,14 @@ def cases() -> Iterator[Case]:
     def dense(*shape: int) -> Strided:
         return Strided(row_major_strides(shape))
 
+    five = (2, 3, 2, 3, 2)
     for name, x, y, block, source, target in [
         ("whole", (67,), (67,), (67,), dense(67), dense(67)),
         ("pad", (4, 5, 3), (7, 8, 3), (4, 5, 3), dense(4, 5, 3), Strided((24, 3, 1), 30)),
         ("slice", (6, 17), (6, 8), (6, 8), Strided((17, 1), 5), dense(6, 8)),
         ("transpose", (3, 40), (40, 3), (40, 3), Strided((1, 40)), dense(40, 3)),
         ("repeat", (3, 8), (6, 8), (3, 2, 8), Strided((8, 0, 1)), dense(3, 2, 8)),
-        (
-            "five-axes",
-            (72,),
-            (72,),
-            (2, 3, 2, 3, 2),
-            Strided((1, 2, 6, 12, 36)),
-            dense(2, 3, 2, 3, 2),
-        ),
+        ("five-axes", (72,), (72,), five, Strided((1, 2, 6, 12, 36)), dense(*five)),
     ]:
         yield Case(f"copy-{name}", _copy, x=x, y=y, block=block, source=source, target=target)
     yield Case("copy-concat", _concat, 19)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +10,8 @@ import numpy as np
 from minidnn.backends.base import Backend, State
 from minidnn.backends.conformance.sketch import Case, Sketch
 from minidnn.backends.registry import get_backend
-from minidnn.buffers import Array, Buffer, Space, Storage
-from minidnn.ops import Program, named_buffers
+from minidnn.buffers import Array, Space
+from minidnn.ops import named_buffers
 
 # By item size: a few roundings of float16, and room for long sums in the wider types.
 TOLERANCES = {2: 2e-3, 4: 2e-5, 8: 1e-12}
@@ -28,7 +26,7 @@ def check(backend: str | Backend, case: Case) -> None:
     """
     sketches = [case.sketch(run) for run in range(2)]
     *results, repeated = _results(get_backend(backend), [*sketches, sketches[0]])
-    references = _results(get_backend("numpy"), sketches, widen=sketches[0].widen)
+    references = _results(get_backend("numpy"), [_widened(case.sketch(run)) for run in range(2)])
     for sketch, found, reference in zip(sketches, results, references, strict=True):
         for name, fault in _faults(sketch, found, reference | sketch.expected):
             if fault:
@@ -38,25 +36,18 @@ def check(backend: str | Backend, case: Case) -> None:
             raise AssertionError(f"{case.name}: {name} changed between two runs on the same data")
 
 
-def _results(backend: Backend, sketches: list[Sketch], widen: bool = False) -> list[Results]:
+def _results(backend: Backend, sketches: list[Sketch]) -> list[Results]:
     """The outputs and arenas after each run of one compiled program."""
-
-    def typed(values: Array) -> Array:
-        return _wide(values) if widen else values.copy()
-
-    program = _widened(sketches[0].program) if widen else sketches[0].program
-    arenas = {
-        name: backend.zeros(values.size, typed(values).dtype)
-        for name, values in sketches[0].arenas.items()
-    }
+    program, first = sketches[0].program, sketches[0].arenas
+    arenas = {name: backend.zeros(values.size, values.dtype) for name, values in first.items()}
     state = State(arenas)
     runner = backend.compile(program, state)
     results = []
     for sketch in sketches:
         for name, values in sketch.arenas.items():
-            backend.write(arenas[name], 0, typed(values))
+            backend.write(arenas[name], 0, values)
         state.version += 1
-        feeds = {name: typed(values) for name, values in sketch.feeds.items()}
+        feeds = {name: values.copy() for name, values in sketch.feeds.items()}
         found: Results = {}
         for phase in range(len(program.phases())):
             found |= runner.run(feeds, phase)
@@ -65,22 +56,19 @@ def _results(backend: Backend, sketches: list[Sketch], widen: bool = False) -> l
     return results
 
 
-def _wide(values: Array) -> Array:
-    return values.astype(np.float64 if values.dtype == np.float32 else values.dtype)
+def _widened(sketch: Sketch) -> Sketch:
+    """Changes it to compute in float64, if it may."""
+    if sketch.widen:
+        for storage in {buffer.storage for op in sketch.ops for buffer in op.reads + op.writes}:
+            storage.dtype = _wide(storage.dtype)
+            storage.data = None if storage.data is None else storage.data.astype(storage.dtype)
+        for arrays in (sketch.feeds, sketch.arenas):
+            arrays.update({name: item.astype(_wide(item.dtype)) for name, item in arrays.items()})
+    return sketch
 
 
-def _widened(program: Program) -> Program:
-    @functools.cache
-    def widened(storage: Storage) -> Storage:
-        if storage.dtype != np.float32:
-            return storage
-        data = None if storage.data is None else _wide(storage.data)
-        return dataclasses.replace(storage, dtype=np.dtype(np.float64), data=data)
-
-    def replace(buffer: Buffer) -> Buffer:
-        return dataclasses.replace(buffer, storage=widened(buffer.storage))
-
-    return program._replace(ops=[op.with_buffers(replace) for op in program.ops])
+def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float64) if dtype == np.float32 else dtype
 
 
 def _faults(sketch: Sketch, found: Results, right: Results) -> Iterator[tuple[str, str | None]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,8 +50,6 @@ class Step(NamedTuple):
 def lower(program: ops.Program) -> list[list[Step]]:
     """The steps of each phase."""
     uses = Counter(buffer.storage for op in program.ops for buffer in op.reads + op.writes)
-    for op in program.ops:
-        _check(op)
     return [_steps(phase, uses) for phase in program.phases()]
 
 
@@ -68,6 +66,7 @@ def _steps(phase: Sequence[ops.Op], uses: Counter[Storage]) -> list[Step]:
     steps = []
     fused = None
     for op, following in zip(phase, [*phase[1:], None], strict=False):
+        _check(op)
         if op is fused:
             continue
         if isinstance(op, ops.Host):
@@ -79,10 +78,8 @@ def _steps(phase: Sequence[ops.Op], uses: Counter[Storage]) -> list[Step]:
             and _only_feeds(op, following, uses)
         ):
             fused, launches = following, conv.forward(op, following)
-        elif type(op) in LOWERINGS:
-            launches = LOWERINGS[type(op)](op)
         else:
-            raise BackendError(f"the cupy backend has no kernel for {type(op).__name__}")
+            launches = _launches(op)
         # CuPy would run an empty grid as one block.
         steps += [Step(op.layer, launch) for launch in launches if all(launch.grid)]
     return steps
@@ -93,69 +90,121 @@ def _only_feeds(first: ops.Conv, second: ops.Map, uses: Counter[Storage]) -> boo
     return between is second.x.storage and between.space is Space.TEMPORARY and uses[between] == 2
 
 
-def _pooling_shapes(written: Buffer, read: Buffer) -> tuple[Any, ...]:
-    return (
-        written.size,
-        divisor(written.shape[4]),
-        *map(divisor, written.shape[1:4]),
-        read.shape[1:4],
-    )
+def _launches(op: ops.Op) -> Launches:
+    match op:
+        case ops.Conv():
+            yield from conv.forward(op)
+        case ops.ConvGradData():
+            yield from conv.grad_data(op)
+        case ops.ConvGradWeights():
+            yield from conv.grad_weights(op)
+
+        case ops.Pool():
+            yield _pooling("pool", op, op.x, op.y)
+        case ops.PoolGrad():
+            yield _pooling("pool_grad", op, op.dy, op.dx, op.x, op.y)
+        case ops.Gather():
+            sizes = op.y.shape[1], *op.x.shape[1:]
+            yield elementwise(op.y.size, "gather", *sizes, op.x, op.indices, op.y)
+        case ops.Scatter():
+            yield _scatter(op)
+
+        case ops.Map():
+            yield elementwise(op.y.size, "map", *conv.activation(op), op.x, op.y)
+        case ops.MapGrad():
+            yield elementwise(op.dx.size, "map_grad", *conv.activation(op), op.saved, op.dy, op.dx)
+        case ops.Softmax():
+            yield _by_row("softmax", op.y, op.x, op.y)
+        case ops.SoftmaxGrad():
+            yield _by_row("softmax_grad", op.y, op.y, op.dy, op.dx)
+
+        case ops.Binary():
+            yield _binary(op)
+        case ops.Reduce():
+            yield from _reduce(op)
+        case ops.Fill():
+            yield elementwise(op.y.size, typed("fill", op.y.dtype), op.y)
+        case ops.Copy():
+            yield _copy(op)
+
+        case ops.Moments():
+            split = Split.of(op.x, op.mean.size)
+            means, spreads = split.partial(), split.partial()
+            yield split.by_part("moments_parts", op.x, means, spreads)
+            yield split.by_column("moments_join", op.x, means, spreads, op.mean, op.variance)
+        case ops.Norm():
+            channels = divisor(op.mean.size)
+            yield elementwise(op.y.size, "normalise", channels, float(op.eps), *op.reads, op.y)
+        case ops.NormGradWeights():
+            split = Split.of(op.x, op.mean.size)
+            dscale, dshift = split.partial(), split.partial()
+            yield split.by_part("norm_grad_parts", float(op.eps), *op.reads, dscale, dshift)
+            yield split.by_column("sum_join", dscale, op.dscale)
+            yield split.by_column("sum_join", dshift, op.dshift)
+        case ops.NormGradData():
+            settings = divisor(op.mean.size), op.x.size / op.mean.size, float(op.eps)
+            arrays = op.x, op.mean, op.variance, op.scale, op.dy, op.dscale, op.dshift, op.dx
+            yield elementwise(op.dx.size, "norm_grad_data", *settings, *arrays)
+
+        case ops.Dropout():
+            threshold, scale = np.uint32(int(op.rate * 2**32)), float(1 / (1 - op.rate))
+            mask = divisor(math.prod(op.x.shape[1:])), np.uint32(op.stream), threshold, scale
+            yield elementwise(op.y.size, "dropout", *mask, op.random, op.x, op.y)
+        case ops.Jitter():
+            how = *map(divisor, op.x.shape[1:]), op.flip, *op.reach, -1 if op.inverse else 1
+            yield elementwise(op.y.size, "jitter", how, np.uint32(op.stream), op.random, op.x, op.y)
+        case ops.FractionalTables():
+            axes = tuple(zip(op.lengths, op.outputs, op.kernel, strict=True))
+            arguments = ((1, 1, 0),) * (3 - len(axes)) + axes, np.uint32(op.stream), op.random
+            yield threads(max(op.lengths) + 1, "fractional_tables", *arguments, op.tables)
+
+        case ops.Loss():
+            yield from _loss(op)
+        case ops.Guard():
+            yield from _guard(op)
+        case ops.Update():
+            yield _update(op)
+        case ops.Blend():
+            shares = float(op.keep), float(op.take)
+            yield elementwise(op.running.size, "blend", *shares, op.value, op.health, op.running)
+        case ops.Tally():
+            yield Launch("tally", (2,), (op.scores.size // 2, op.scores, op.health, op.totals))
+        case _:
+            raise BackendError(f"the cupy backend has no kernel for {type(op).__name__}")
 
 
 def _wide(buffer: Buffer) -> np.dtype[Any]:
     return np.promote_types(buffer.dtype, np.float32)
 
 
-def _pool(op: ops.Pool) -> Launches:
-    kernel, shapes = typed("pool", op.y.dtype, op.reducer.upper()), _pooling_shapes(op.y, op.x)
-    power = _wide(op.y).type(op.p), bool(op.signed)
-    yield threads(op.y.size, kernel, shapes, op.tables, op.x, op.y, op.indices, *power)
+def _pooling(name: str, op: Any, read: Buffer, written: Buffer, *saved: Buffer | None) -> Launch:
+    _, *lengths, channels = map(divisor, written.shape)
+    shapes = written.size, channels, *lengths, read.shape[1:4]
+    arrays = op.tables, read, written, op.indices, *saved
+    kernel, p = typed(name, written.dtype, op.reducer.upper()), _wide(written).type(op.p)
+    return threads(written.size, kernel, shapes, *arrays, p, bool(op.signed))
 
 
-def _pool_grad(op: ops.PoolGrad) -> Launches:
-    kernel = typed("pool_grad", op.dx.dtype, op.reducer.upper())
-    arrays = op.tables, op.dy, op.dx, op.indices, op.x, op.y
-    power = _wide(op.dx).type(op.p), bool(op.signed)
-    yield threads(op.dx.size, kernel, _pooling_shapes(op.dx, op.dy), *arrays, *power)
-
-
-def _gather(op: ops.Gather) -> Launches:
-    sizes = op.y.shape[1], *op.x.shape[1:]
-    yield elementwise(op.y.size, "gather", *sizes, op.x, op.indices, op.y)
-
-
-def _scatter(op: ops.Scatter) -> Launches:
+def _scatter(op: ops.Scatter) -> Launch:
     samples, positions, channels = op.y.shape
     arrays = op.x, op.indices, scratch(op.y.size, _wide(op.y)), op.y
     kernel = typed("scatter", op.y.dtype)
-    yield elementwise(samples * channels, kernel, op.x.shape[1], positions, channels, *arrays)
+    return elementwise(samples * channels, kernel, op.x.shape[1], positions, channels, *arrays)
 
 
-def _map(op: ops.Map) -> Launches:
-    yield elementwise(op.y.size, "map", *conv.activation(op), op.x, op.y)
-
-
-def _map_grad(op: ops.MapGrad) -> Launches:
-    yield elementwise(op.dx.size, "map_grad", *conv.activation(op), op.saved, op.dy, op.dx)
-
-
-def _binary(op: ops.Binary) -> Launches:
+def _binary(op: ops.Binary) -> Launch:
     walks = (walk(op.y.shape, broadcast_strides(x.shape)) for x in (op.a, op.b))
-    yield elementwise(op.y.size, "binary", op.function == "multiply", *walks, op.a, op.b, op.y)
+    return elementwise(op.y.size, "binary", op.function == "multiply", *walks, op.a, op.b, op.y)
 
 
-def _fill(op: ops.Fill) -> Launches:
-    yield elementwise(op.y.size, typed("fill", op.y.dtype), op.y)
-
-
-def _copy(op: ops.Copy) -> Launches:
+def _copy(op: ops.Copy) -> Launch:
     samples = op.y.shape[0] if op.y.batched else 1
     block = (samples, *op.block)
     source, target = (
         walk(block, (buffer.size // samples, *where.strides), where.start)
         for buffer, where in ((op.x, op.source), (op.y, op.target))
     )
-    yield elementwise(math.prod(block), typed("copy", op.y.dtype), source, target, op.x, op.y)
+    return elementwise(math.prod(block), typed("copy", op.y.dtype), source, target, op.x, op.y)
 
 
 class Split(NamedTuple):
@@ -194,45 +243,10 @@ def _reduce(op: ops.Reduce) -> Launches:
         yield split.by_column("sum_join", partial, op.y)
 
 
-def _moments(op: ops.Moments) -> Launches:
-    split = Split.of(op.x, op.mean.size)
-    means, spreads = split.partial(), split.partial()
-    yield split.by_part("moments_parts", op.x, means, spreads)
-    yield split.by_column("moments_join", op.x, means, spreads, op.mean, op.variance)
-
-
-def _norm(op: ops.Norm) -> Launches:
-    arrays = op.x, op.mean, op.variance, op.scale, op.shift, op.y
-    yield elementwise(op.y.size, "normalise", divisor(op.mean.size), float(op.eps), *arrays)
-
-
-def _norm_grad_weights(op: ops.NormGradWeights) -> Launches:
-    split = Split.of(op.x, op.mean.size)
-    dscale, dshift = split.partial(), split.partial()
-    arrays = op.x, op.mean, op.variance, op.dy, dscale, dshift
-    yield split.by_part("norm_grad_parts", float(op.eps), *arrays)
-    yield split.by_column("sum_join", dscale, op.dscale)
-    yield split.by_column("sum_join", dshift, op.dshift)
-
-
-def _norm_grad_data(op: ops.NormGradData) -> Launches:
-    settings = divisor(op.mean.size), op.x.size / op.mean.size, float(op.eps)
-    arrays = op.x, op.mean, op.variance, op.scale, op.dy, op.dscale, op.dshift, op.dx
-    yield elementwise(op.dx.size, "norm_grad_data", *settings, *arrays)
-
-
 def _by_row(kernel: str, like: Buffer, *arguments: Any) -> Launch:
     channels = like.shape[-1]
     rows = like.size // channels
     return threads(rows * WARP, kernel, rows, channels, *arguments)
-
-
-def _softmax(op: ops.Softmax) -> Launches:
-    yield _by_row("softmax", op.y, op.x, op.y)
-
-
-def _softmax_grad(op: ops.SoftmaxGrad) -> Launches:
-    yield _by_row("softmax_grad", op.y, op.y, op.dy, op.dx)
 
 
 def _loss(op: ops.Loss) -> Launches:
@@ -247,24 +261,6 @@ def _loss(op: ops.Loss) -> Launches:
         yield from _reduce(ops.Reduce(by_row, by_sample))
 
 
-def _dropout(op: ops.Dropout) -> Launches:
-    sample_size = divisor(math.prod(op.x.shape[1:]))
-    settings = np.uint32(op.stream), np.uint32(int(op.rate * 2**32)), float(1 / (1 - op.rate))
-    yield elementwise(op.y.size, "dropout", sample_size, *settings, op.random, op.x, op.y)
-
-
-def _jitter(op: ops.Jitter) -> Launches:
-    how = *map(divisor, op.x.shape[1:]), op.flip, *op.reach, -1 if op.inverse else 1
-    yield elementwise(op.y.size, "jitter", how, np.uint32(op.stream), op.random, op.x, op.y)
-
-
-def _fractional_tables(op: ops.FractionalTables) -> Launches:
-    axes = tuple(zip(op.lengths, op.outputs, op.kernel, strict=True))
-    axes = ((1, 1, 0),) * (3 - len(axes)) + axes
-    arguments = axes, np.uint32(op.stream), op.random, op.tables
-    yield threads(max(op.lengths) + 1, "fractional_tables", *arguments)
-
-
 def _guard(op: ops.Guard) -> Launches:
     parts = min(max(ceil_divide(op.gradients.size, BLOCK * SHORTEST_PART), 1), BLOCK)
     partial = scratch(parts, np.float64)
@@ -274,49 +270,9 @@ def _guard(op: ops.Guard) -> Launches:
     yield elementwise(parts, "guard_decide", float(op.clip_norm), partial, op.health, op.factor)
 
 
-def _update(op: ops.Update) -> Launches:
+def _update(op: ops.Update) -> Launch:
     name, decay, second_decay, *others = op.rule
     rule = library.enumerator("updates.cu", "Rule", name)
     settings = map(float, (decay, 1 - decay, second_decay, 1 - second_decay, *others))
     arrays = op.gradients, op.factor, op.rates, op.weights, op.first, op.second, op.health
-    yield elementwise(op.weights.size, "update", rule, *settings, *arrays)
-
-
-def _blend(op: ops.Blend) -> Launches:
-    shares = float(op.keep), float(op.take)
-    yield elementwise(op.running.size, "blend", *shares, op.value, op.health, op.running)
-
-
-def _tally(op: ops.Tally) -> Launches:
-    yield Launch("tally", (2,), (op.scores.size // 2, op.scores, op.health, op.totals))
-
-
-LOWERINGS: dict[type[ops.Op], Callable[[Any], Launches]] = {
-    ops.Conv: conv.forward,
-    ops.ConvGradData: conv.grad_data,
-    ops.ConvGradWeights: conv.grad_weights,
-    ops.Pool: _pool,
-    ops.PoolGrad: _pool_grad,
-    ops.Gather: _gather,
-    ops.Scatter: _scatter,
-    ops.Map: _map,
-    ops.MapGrad: _map_grad,
-    ops.Binary: _binary,
-    ops.Reduce: _reduce,
-    ops.Fill: _fill,
-    ops.Copy: _copy,
-    ops.Moments: _moments,
-    ops.Norm: _norm,
-    ops.NormGradWeights: _norm_grad_weights,
-    ops.NormGradData: _norm_grad_data,
-    ops.Softmax: _softmax,
-    ops.SoftmaxGrad: _softmax_grad,
-    ops.Loss: _loss,
-    ops.Dropout: _dropout,
-    ops.Jitter: _jitter,
-    ops.FractionalTables: _fractional_tables,
-    ops.Guard: _guard,
-    ops.Update: _update,
-    ops.Blend: _blend,
-    ops.Tally: _tally,
-}
+    return elementwise(op.weights.size, "update", rule, *settings, *arrays)

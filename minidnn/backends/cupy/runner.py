@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import time
 from collections.abc import Callable, Mapping
@@ -146,7 +145,12 @@ class CupyRunner(Runner):
             for name, buffer in ops.named_buffers(its_ops, Space.OUTPUT).items()
         }
         named = {Space.INPUT: inputs.arrays, Space.OUTPUT: outputs, Space.STATE: self.state.arenas}
-        array_of = functools.partial(self._array_of, named)
+
+        def array_of(buffer: Buffer) -> Any:
+            space, name = buffer.storage.space, buffer.storage.name
+            flat = named[space][name] if space in named else self.arrays[buffer.storage]
+            return flat[buffer.offset : buffer.stop]
+
         stretches: list[Kernels | HostCall] = []
         for on_host, run in itertools.groupby(steps, lambda step: isinstance(step.work, ops.Host)):
             if on_host:
@@ -155,10 +159,3 @@ class CupyRunner(Runner):
             else:
                 stretches.append(Kernels(device, list(run), array_of))
         return Phase(inputs, stretches, outputs)
-
-    def _array_of(self, named: dict[Space, dict[str, Any]], buffer: Buffer) -> Any:
-        storage = buffer.storage
-        flat = (
-            named[storage.space][storage.name] if storage.space in named else self.arrays[storage]
-        )
-        return flat[buffer.offset : buffer.offset + buffer.size]

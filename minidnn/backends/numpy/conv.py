@@ -16,7 +16,7 @@ PATCH_ELEMENTS = 1 << 20
 
 
 def forward(op: Any) -> None:
-    kernel, matrices = op.weights.shape[:3], _matrices(op.weights, op.groups)
+    kernel, matrices = op.weights.shape[:3], _by_group(op.weights, op.groups)
     for some in _slices(op.y, op.weights, op.groups):
         patches = _patch_matrices(op.x[some], kernel, op.y.shape[1:4], op.window, op.groups)
         _by_group(op.y[some], op.groups)[...] = patches @ matrices
@@ -25,7 +25,7 @@ def forward(op: Any) -> None:
 
 
 def grad_weights(op: Any) -> None:
-    kernel, total = op.dweights.shape[:3], _matrices(op.dweights, op.groups)
+    kernel, total = op.dweights.shape[:3], _by_group(op.dweights, op.groups)
     total[...] = 0
     for some in _slices(op.dy, op.dweights, op.groups):
         patches = _patch_matrices(op.x[some], kernel, op.dy.shape[1:4], op.window, op.groups)
@@ -42,7 +42,7 @@ def grad_data(op: Any) -> None:
         patches = _patches(padded, kernel, outputs, op.window)
         dy = _by_group(op.dy[some], op.groups)
         for tap in np.ndindex(kernel):
-            share = dy @ _matrices(op.weights[tap], op.groups).transpose(0, 2, 1)
+            share = dy @ _by_group(op.weights[tap], op.groups).transpose(0, 2, 1)
             inputs = patches[(..., *tap, slice(None))]
             inputs += share.transpose(1, 0, 2).reshape(inputs.shape)
         op.dx[some] = padded[inner]
@@ -54,14 +54,9 @@ def _slices(y: Array, weights: Array, groups: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(y), step))
 
 
-def _matrices(weights: Array, groups: int) -> Array:
-    """A view as (groups, taps * inputs of a group, outputs of a group)."""
-    return weights.reshape(-1, groups, weights.shape[-1] // groups).transpose(1, 0, 2)
-
-
-def _by_group(y: Array, groups: int) -> Array:
-    """A view as (groups, positions, channels of a group)."""
-    return _matrices(y, groups)
+def _by_group(array: Array, groups: int) -> Array:
+    """A view as (groups, all leading axes, last axis of a group): a matrix for each group."""
+    return array.reshape(-1, groups, array.shape[-1] // groups).transpose(1, 0, 2)
 
 
 def _padded(x: Array, kernel: Shape, outputs: Shape, window: Window) -> tuple[Array, Any]:

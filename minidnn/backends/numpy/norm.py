@@ -13,18 +13,14 @@ def _channel_sums(x: Array) -> Array:
     return np.asarray(x.sum(axis=(0, 1), dtype=np.float64))
 
 
-def _count(x: Array) -> int:
-    return int(x.shape[0] * x.shape[1])
-
-
 def _standardised(op: Any) -> Array:
     return np.asarray((op.x - op.mean) / np.sqrt(op.variance + op.eps))
 
 
 def moments(op: Any) -> None:
     # Two passes: the mean of squares loses the variance of values far from zero.
-    op.mean[...] = _channel_sums(op.x) / _count(op.x)
-    op.variance[...] = _channel_sums((op.x - op.mean) ** 2) / _count(op.x)
+    op.mean[...] = op.x.mean(axis=(0, 1), dtype=np.float64)
+    op.variance[...] = ((op.x - op.mean) ** 2).mean(axis=(0, 1), dtype=np.float64)
 
 
 def forward(op: Any) -> None:
@@ -39,5 +35,5 @@ def grad_weights(op: Any) -> None:
 def grad_data(op: Any) -> None:
     dy = op.dy
     if op.dscale is not None:
-        dy = dy - (op.dshift + _standardised(op) * op.dscale) / _count(op.x)
+        dy = dy - (op.dshift + _standardised(op) * op.dscale) / (op.x.size // op.mean.size)
     op.dx[...] = dy * (op.scale / np.sqrt(op.variance + op.eps))

@@ -32,6 +32,7 @@ struct Divisor {
         n = quotient;
         return remainder;
     }
+    __device__ int remainder(int n) const { return peel(n); }
 };
 
 // Where each element of a block, counted row-major, lies in a strided array.

@@ -78,8 +78,7 @@ __global__ void normalise(int count, Divisor channels, float eps, const float *x
     const int i = thread_index();
     if (i >= count)
         return;
-    int row = i;
-    const int c = channels.peel(row);
+    const int c = channels.remainder(i);
     y[i] = (x[i] - mean[c]) * rsqrtf(variance[c] + eps) * scale[c] + shift[c];
 }
 
@@ -106,8 +105,7 @@ __global__ void norm_grad_data(int count, Divisor channels, float rows, float ep
     const int i = thread_index();
     if (i >= count)
         return;
-    int row = i;
-    const int c = channels.peel(row);
+    const int c = channels.remainder(i);
     const float inverse = rsqrtf(variance[c] + eps);
     float gradient = dy[i];
     if (dscale)

@@ -17,16 +17,9 @@ __device__ inline Half to_half(float value) {
 }
 #endif
 
-template <class T> struct Widened {
-    using type = T;
-};
-template <> struct Widened<Half> {
-    using type = float;
-};
-template <class T> using Wide = typename Widened<T>::type;
-
 template <class T> __device__ T widen(T value) { return value; }
 __device__ inline float widen(Half value) { return to_float(value); }
+template <class T> using Wide = decltype(widen(T()));
 
 template <class T> __device__ T narrow(Wide<T> value) { return value; }
 template <> __device__ inline Half narrow<Half>(float value) { return to_half(value); }
