@@ -175,9 +175,11 @@ class Engine:
         return [results[f"dx{at}"].reshape(-1, *shape) for at, shape in shapes]
 
     def _predict(self, arrays: Sequence[Any], start: int, count: int) -> list[Any]:
-        feeds = self.input_feeds(arrays, slice(start, start + count))
+        feeds, outputs = self.input_feeds(arrays, slice(start, start + count)), []
         results = self.run(count, lambda: self.lowering(count).predict(), feeds)
-        return [results[name].reshape(shape) for name, shape in self._outputs]
+        for name, shape in self._outputs:  # A comprehension's frame shows on one small image.
+            outputs.append(results[name].reshape(shape))
+        return outputs
 
     def _predict_in_chunks(self, arrays: Sequence[Any], count: int) -> list[Any]:
         starts = range(0, count, self.chunk)

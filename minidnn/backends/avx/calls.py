@@ -13,10 +13,6 @@ from minidnn import ops
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Space, Storage
 
-# A batch is cut into this many groups whatever the thread count. Each group sums its own copy of
-# the weight gradients, and the copies are added in order, so threads never change a bit.
-GROUPS = 16
-
 
 class PerGroup(Storage):
     """Holds one copy of a sum for each group of samples, and a call sees its group's copy."""
@@ -61,10 +57,6 @@ def pointers(fields: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Buffe
             yield (name,), value
         elif isinstance(value, dict):
             yield from (((name, *path), buffer) for path, buffer in pointers(value))
-
-
-def group_size(batch: int) -> int:
-    return divide_up(batch, GROUPS)
 
 
 def divide_up(a: int, b: int) -> int:
