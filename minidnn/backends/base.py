@@ -45,7 +45,7 @@ class Timing(NamedTuple):
 class Runner(ABC):
     """A compiled program. One thread uses it at a time."""
 
-    # The memory that it alone keeps between runs. If None, all its buffers are assumed to count.
+    # The arrays that it alone keeps between runs. If None, all its buffers are assumed to count.
     nbytes: int | None = None
 
     @abstractmethod

@@ -29,18 +29,15 @@ def place(
     throughout: dict[int, list[int]] = defaultdict(list)
     sometime: dict[int, list[int]] = defaultdict(list)
     offsets: dict[Storage, int] = {}
-    total = 0
     # Among equals the long-lived go first, so that a gap is found in few leaps.
     order = {item: (-sizes[item], born - dies, born) for item, (born, dies) in lives.items()}
     for storage in sorted(order, key=order.__getitem__):
         own, enclosing = _periods(*lives[storage], len(steps))
         taken = [sometime[period] for period in own] + [throughout[period] for period in enclosing]
-        size = sizes[storage]
-        offsets[storage] = start = _lowest_gap(taken, size)
+        offsets[storage] = start = _lowest_gap(taken, sizes[storage])
         for edges in [throughout[at] for at in own] + [sometime[at] for at in own | enclosing]:
-            _take(edges, start, start + size)
-        total = max(total, start + size)
-    return offsets, total
+            _take(edges, start, start + sizes[storage])
+    return offsets, max((offsets[item] + sizes[item] for item in lives), default=0)
 
 
 def _periods(first: int, last: int, steps: int) -> tuple[set[int], set[int]]:

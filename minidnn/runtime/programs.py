@@ -14,7 +14,7 @@ from minidnn.buffers import Space
 # The cache holds this much, or if that is more, this many times its largest runner: an epoch with
 # validation goes round four programs, and must not compile them again.
 CACHED_BYTES, CACHED_LARGEST = 64 << 20, 4
-OP_BYTES = 4 << 10  # What the Python objects of one op take, roughly.
+OP_BYTES = 8 << 10  # What the objects that describe one compiled op take, roughly.
 Key = int | tuple[Any, ...]  # Identifies a program.
 
 

@@ -91,7 +91,7 @@ def test_a_step_is_one_c_call_and_no_numpy(step):
         sys.setprofile(None)
     assert called.count("minidnn_run") == 1
     ours = {"minidnn.backends.avx.runner", "minidnn.backends.threads", "minidnn_run"}
-    assert set(called) <= ours | {"from_buffer", "pop", "append", "setprofile"}
+    assert set(called) <= ours | {"from_buffer", "len", "pop", "append", "setprofile"}
 
 
 def test_a_step_allocates_nothing_large(step):

@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidnn import ops
 from minidnn.backends import Runner, State, Timing
 from minidnn.backends.avx.calls import Call, pointers
+from minidnn.backends.avx.native import Kernels
 from minidnn.backends.avx.schedule import Schedule, Stage
 from minidnn.backends.avx.workspace import BLOCK, Workspace, allocate
 from minidnn.backends.threads import get_num_threads
 from minidnn.buffers import Array, Buffer, Space
 from minidnn.errors import BackendError
-
-if TYPE_CHECKING:
-    from minidnn.backends.avx.native import Kernels
-
-
-# What the Python objects and C structs of one call take, roughly.
-CALL_BYTES = 8 << 10
-
-
-class _Block(NamedTuple):
-    """Memory for one run at a time, of any program that fits."""
-
-    array: Array
-    pointer: Any
-    nbytes: int
 
 
 class _Phase(NamedTuple):
@@ -54,7 +39,7 @@ class AvxRunner(Runner):
 
     def run(self, feeds: Mapping[str, Any], phase: int = 0) -> dict[str, Any]:
         threads, block, outputs = self._bind(feeds, phase)
-        if self._version != self.state.version and phase == 0:
+        if self._version != self.state.version and phase == 0 and self.workspace.derived:
             self._derive(threads)
         for start, stop, host in self.phases[phase].segments:
             self._run_stages(self.plan, start, stop, threads)
@@ -87,7 +72,7 @@ class AvxRunner(Runner):
         self._spare.append(block)
         return timings
 
-    def _bind(self, feeds: Mapping[str, Any], phase: int) -> tuple[int, _Block, dict[str, Array]]:
+    def _bind(self, feeds: Mapping[str, Any], phase: int) -> tuple[int, Any, dict[str, Array]]:
         threads = get_num_threads()
         if threads > self.workspace.threads:
             if phase == 0:
@@ -106,34 +91,28 @@ class AvxRunner(Runner):
         try:
             block = self._spare.pop()
         except IndexError:
-            block = self._new_block()
-        if block.nbytes < self.workspace.block_bytes:
+            block = None
+        if block is None or len(block) < self.workspace.block_bytes:
             del block  # First, so that the two never add up.
-            block = self._new_block()
-        bases[BLOCK] = block.pointer
+            block = from_buffer(allocate(self.workspace.block_bytes))
+        bases[BLOCK] = block
         return threads, block, outputs
-
-    def _new_block(self) -> _Block:
-        array = allocate(self.workspace.block_bytes)
-        return _Block(array, self.ffi.cast("char *", array.ctypes.data), array.nbytes)
 
     def _derive(self, threads: int) -> None:
         """Run the setup calls that no runner has run since the weights changed."""
-        version = self.state.version
-        if self.workspace.derived:
-            with self.state.lock():
-                for stage, derived in enumerate(self.workspace.derived):
-                    if derived.version != version:
-                        self._run_stages(self.plan, stage, stage + 1, threads)
-                        derived.version = version
-        self._version = version
+        with self.state.lock():
+            for stage, derived in enumerate(self.workspace.derived):
+                if derived.version != self.state.version:
+                    self._run_stages(self.plan, stage, stage + 1, threads)
+                    derived.version = self.state.version
+        self._version = self.state.version
 
-    def _call_python(self, op: ops.Host, block: _Block, named: Mapping[str, Array]) -> None:
-        array_of = functools.partial(self.workspace.array, block=block.array, named=named)
-        results = op.function(self.memo, *map(array_of, op.inputs))
+    def _call_python(self, op: ops.Host, block: Any, named: Mapping[str, Array]) -> None:
+        memory, array = np.frombuffer(self.ffi.buffer(block), np.uint8), self.workspace.array
+        results = op.function(self.memo, *(array(buffer, memory, named) for buffer in op.inputs))
         with np.errstate(over="ignore"):
             for buffer, values in zip(op.outputs, results, strict=True):
-                array_of(buffer)[...] = values
+                array(buffer, memory, named)[...] = values
 
     def _link(self, threads: int) -> None:
         ffi, schedule = self.ffi, self.schedule
@@ -147,21 +126,15 @@ class AvxRunner(Runner):
             first_call += len(stage.calls)
         calls = [self._linked(call, workspace) for call in self.calls]
         bases = ffi.new("char *[]", BLOCK + 1 + len(workspace.bases))
-        parts = [
-            ffi.new("Call[]", calls),
-            ffi.new("Task[]", tasks),
-            ffi.new("Stage[]", stages),
-            bases,
-        ]
+        parts = [*map(ffi.new, ("Call[]", "Task[]", "Stage[]"), (calls, tasks, stages)), bases]
         # Pooling alone stays exact for denormals; elsewhere they only cost time.
         flushes = any(call.kernel in ("pack", "update") for call in self.calls)
         self.plan = ffi.new("Plan *", [*parts, len(calls), flushes])
         # C holds only pointers, so these keep its memory alive.
         self.workspace, self._bases, self._structs = workspace, bases, (calls, parts)
         self.phases = self._split_phases()
-        self.nbytes = CALL_BYTES * len(calls) + ffi.sizeof("Task") * len(tasks)
-        self.nbytes += sum(item.nbytes for item in workspace.arrays if item.data is not None)
-        self._spare: list[_Block] = self.state.spare
+        self.nbytes = sum(item.nbytes for item in workspace.arrays if item.data is not None)
+        self._spare: list[Any] = self.state.spare
         if len(self.phases) > 1:  # Its temporaries outlast a run, so it shares no block.
             self._spare = []
             self.nbytes += workspace.block_bytes
@@ -173,9 +146,8 @@ class AvxRunner(Runner):
             (ffi.offsetof(call.struct, *path), *workspace.address(buffer, call))
             for path, buffer in pointers(call.fields)
         ]
-        kernel = self.kernels.find(
-            call.kernel, any(item.dtype == np.float64 for item in call.writes)
-        )
+        double = any(item.dtype == np.float64 for item in call.writes)
+        kernel = self.kernels.find(call.kernel, double)
         return [kernel, arguments, ffi.new("Pointer[]", found), ffi.sizeof(call.struct), len(found)]
 
     def _plain(self, value: Any) -> Any:

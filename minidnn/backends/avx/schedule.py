@@ -75,9 +75,8 @@ class Schedule:
             (group, start, min(size, self.batch - start)) for group, start in enumerate(starts)
         ]
         if stage.chain:
-            yield from (
-                Task(0, len(stage.chain), *group, stage.pass_size, 0, 1) for group in groups
-            )
+            for group in groups:
+                yield Task(0, len(stage.chain), *group, stage.pass_size, 0, 1)
         for index, call in enumerate(stage.others, len(stage.chain)):
             everything = [(0, 0, self.batch if _is_batched(call) else 1)]
             parts = self._parts(call)

@@ -55,7 +55,7 @@ def _key(value: Any, origins: Mapping[Storage, Hashable]) -> Hashable:
     if isinstance(value, Buffer):
         storage = value.storage
         name = storage.name if storage.data is None else storage.data.tobytes()
-        return origins.get(storage, name), value.offset, value.size
+        return origins.get(storage, name), value.offset, value.size, value.dtype
     if isinstance(value, dict):
         return tuple((name, _key(item, origins)) for name, item in value.items())
     return tuple(value) if isinstance(value, list) else value
@@ -81,10 +81,8 @@ class Workspace:
                     self.arrays[storage] = storage.data
                 elif storage.space is not Space.TEMPORARY:
                     self.bases.setdefault(storage, BLOCK + 1 + len(self.bases))
-            others = storages - schedule.local
-            steps.append(
-                [item for item in others if item not in self.arrays and item not in self.bases]
-            )
+            temporaries = [item for item in storages if item.space is Space.TEMPORARY]
+            steps.append({item for item in temporaries if item not in self.arrays} - schedule.local)
         self.offsets, self.block_bytes = place(steps, lambda storage: storage.nbytes)
         if isolated:
             self.arrays |= {item: _poisoned(item.nbytes).view(item.dtype) for item in self.offsets}
