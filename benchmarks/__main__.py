@@ -43,7 +43,7 @@ def parse_options() -> argparse.Namespace:
     add("--out", type=Path, metavar="DIR", help="add to results.md and speed.png in this folder")
     options = parser.parse_args()
 
-    options.sections = [*options.sections, *["gpu"] * options.gpu] or usual
+    options.sections = options.sections + (["gpu"] if options.gpu else []) or usual
     options.only = options.only.split(",") if options.only else []
     for given, known in ((options.sections, SECTIONS), (options.only, NETWORKS | POOLINGS)):
         for name in given:

@@ -181,7 +181,8 @@ def network(name: str, backend: str, input_shape: Shape | None = None) -> nn.Net
     net = _compiled(input_shape or workload.input_shape, steps, backend)
     # Biases and statistics leave 0 and 1, or a copy that forgot them would give the same outputs.
     rng, weights = np.random.default_rng(0), net.get_weights()
-    net.set_weights([w + rng.uniform(-0.1, 0.1, w.shape) * (w.ndim == 1) for w in weights])
+    moved = [w + rng.uniform(-0.1, 0.1, w.shape) for w in weights]
+    net.set_weights([new if w.ndim == 1 else w for w, new in zip(weights, moved, strict=True)])
     return net
 
 
