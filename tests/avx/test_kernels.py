@@ -22,7 +22,7 @@ def variant(request):
     return request.param
 
 
-@pytest.fixture(params=[True, False], ids=["fused", "plain"])
+@pytest.fixture(params=[True, pytest.param(False, marks=pytest.mark.ci)], ids=["fused", "plain"])
 def avx(request, variant):
     return AvxBackend(variant, fusion=request.param, isolated=True)
 
