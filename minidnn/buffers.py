@@ -97,7 +97,7 @@ class Buffer:
 
     def view(self, flat: Any) -> Any:
         """This buffer's elements, given its storage as a flat array."""
-        return flat[self.offset : self.offset + self.size].reshape(self.shape)
+        return flat[self.offset : self.stop].reshape(self.shape)
 
 
 def broadcast_strides(shape: Shape) -> Shape:

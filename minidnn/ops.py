@@ -10,11 +10,18 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
+
+import numpy as np
 
 from minidnn.buffers import Array, Buffer, Shape, Space, Storage
 
-_Op = TypeVar("_Op", bound="Op")
+if TYPE_CHECKING:  # Tells mypy what Op.__init_subclass__ does.
+    from typing_extensions import dataclass_transform
+else:
+    dataclass_transform = lambda **settings: lambda cls: cls  # noqa: E731
+
+AnyOp = TypeVar("AnyOp", bound="Op")
 Reducer = Literal["max", "sum", "power"]
 
 # Cells of the int32 "health" arena.
@@ -25,9 +32,15 @@ GRADIENT_FROM_OUTPUT = frozenset({"relu", "clip", "sigmoid", "tanh"})
 PROBABILITY_FLOOR = 1e-12
 
 
+@dataclass_transform(eq_default=False)
 class Op:
+    """Each subclass is a dataclass of buffers and settings, compared by identity."""
+
     written: ClassVar[tuple[str, ...]] = ("y",)
     layer: str = ""  # The name of the layer that the op works for.
+
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False, repr=False)(cls)
 
     @property
     def reads(self) -> list[Buffer]:
@@ -37,13 +50,13 @@ class Op:
     def writes(self) -> list[Buffer]:
         return _buffers([value for field, value in vars(self).items() if field in self.written])
 
-    def but(self: _Op, **fields: Any) -> _Op:
+    def but(self: AnyOp, **fields: Any) -> AnyOp:
         """A copy with these fields changed."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), **fields)
         return twin
 
-    def with_buffers(self: _Op, replace: Callable[[Buffer], Buffer]) -> _Op:
+    def with_buffers(self: AnyOp, replace: Callable[[Buffer], Buffer]) -> AnyOp:
         return self.but(**{field: _replaced(value, replace) for field, value in vars(self).items()})
 
 
@@ -72,8 +85,12 @@ class Strided(NamedTuple):
     strides: Shape
     start: int = 0
 
+    def view(self, sample: Array, block: Shape) -> Array:
+        """The block within a flat sample."""
+        start, *strides = (step * sample.itemsize for step in (self.start, *self.strides))
+        return np.ndarray(block, sample.dtype, sample.data, start, strides)
 
-@dataclass(eq=False, repr=False)
+
 class Conv(Op):
     """Weights are (*kernel, in / groups, out). A matmul is a convolution with a kernel of 1."""
 
@@ -85,7 +102,6 @@ class Conv(Op):
     groups: int = 1
 
 
-@dataclass(eq=False, repr=False)
 class ConvGradData(Op):
     written = ("dx",)
     dy: Buffer
@@ -95,7 +111,6 @@ class ConvGradData(Op):
     groups: int = 1
 
 
-@dataclass(eq=False, repr=False)
 class ConvGradWeights(Op):
     written = ("dweights", "dbias")
     x: Buffer
@@ -106,7 +121,6 @@ class ConvGradWeights(Op):
     groups: int = 1
 
 
-@dataclass(eq=False, repr=False)
 class Pool(Op):
     """Reduces the cells that `tables` (see `Connections.pack`) connects to each output.
 
@@ -124,7 +138,6 @@ class Pool(Op):
     signed: bool = False
 
 
-@dataclass(eq=False, repr=False)
 class PoolGrad(Op):
     """Gathers through in2out. "max" needs `indices`; "power" needs `x` and `y`."""
 
@@ -140,7 +153,6 @@ class PoolGrad(Op):
     signed: bool = False
 
 
-@dataclass(eq=False, repr=False)
 class Gather(Op):
     """y[n, o, c] = x[n, indices[n, o, c], c], on (batch, positions, channels)."""
 
@@ -149,7 +161,6 @@ class Gather(Op):
     y: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class Scatter(Op):
     """y = 0, then y[n, indices[n, o, c], c] += x[n, o, c]: unpooling without tables."""
 
@@ -158,7 +169,6 @@ class Scatter(Op):
     y: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class Map(Op):
     """An elementwise function with up to two settings; see `backends/numpy/maps.py`."""
 
@@ -169,7 +179,6 @@ class Map(Op):
     b: float = 0.0
 
 
-@dataclass(eq=False, repr=False)
 class MapGrad(Op):
     """`saved` is the map's output for GRADIENT_FROM_OUTPUT, and otherwise its input."""
 
@@ -182,7 +191,6 @@ class MapGrad(Op):
     b: float = 0.0
 
 
-@dataclass(eq=False, repr=False)
 class Binary(Op):
     """All three have one rank; `a` and `b` are repeated along their axes of length 1."""
 
@@ -192,7 +200,6 @@ class Binary(Op):
     y: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class Reduce(Op):
     """Sums `x` over the axes where `y`, of the same rank, has length 1."""
 
@@ -200,14 +207,12 @@ class Reduce(Op):
     y: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class Fill(Op):
     """Sets `y` to zero."""
 
     y: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class Copy(Op):
     """Copies a block within each sample (or the whole, if not batched). The rest of `y` stays.
 
@@ -221,7 +226,6 @@ class Copy(Op):
     target: Strided
 
 
-@dataclass(eq=False, repr=False)
 class Moments(Op):
     """The mean and biased variance of each channel of (batch, positions, channels)."""
 
@@ -231,7 +235,6 @@ class Moments(Op):
     variance: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class Norm(Op):
     """y = (x - mean) / sqrt(variance + eps) * scale + shift, by channel."""
 
@@ -244,7 +247,6 @@ class Norm(Op):
     eps: float
 
 
-@dataclass(eq=False, repr=False)
 class NormGradWeights(Op):
     written = ("dscale", "dshift")
     x: Buffer
@@ -256,7 +258,6 @@ class NormGradWeights(Op):
     eps: float
 
 
-@dataclass(eq=False, repr=False)
 class NormGradData(Op):
     """`dscale` and `dshift` are given where the mean and variance came from this batch."""
 
@@ -272,7 +273,6 @@ class NormGradData(Op):
     eps: float
 
 
-@dataclass(eq=False, repr=False)
 class Softmax(Op):
     """Along the last axis."""
 
@@ -280,7 +280,6 @@ class Softmax(Op):
     y: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class SoftmaxGrad(Op):
     written = ("dx",)
     y: Buffer
@@ -288,7 +287,6 @@ class SoftmaxGrad(Op):
     dx: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class Dropout(Op):
     """Its own gradient. `random` is uint32: the step's key and the number of the first sample."""
 
@@ -299,7 +297,6 @@ class Dropout(Op):
     rate: float
 
 
-@dataclass(eq=False, repr=False)
 class Jitter(Op):
     """Mirrors or shifts each (height, width, channels) sample at random, filling with zeros."""
 
@@ -312,7 +309,6 @@ class Jitter(Op):
     inverse: bool = False
 
 
-@dataclass(eq=False, repr=False)
 class FractionalTables(Op):
     """Draws one u and writes `tables.fractional(...).pack()` to the start of `tables`."""
 
@@ -325,7 +321,6 @@ class FractionalTables(Op):
     kernel: Shape  # 0 for windows that tile the axis.
 
 
-@dataclass(eq=False, repr=False)
 class Loss(Op):
     """Scores the rows of `y`, which is (batch, rows, channels); see `backends/numpy/losses.py`.
 
@@ -345,7 +340,6 @@ class Loss(Op):
     setting: float = 0.0  # Label smoothing, or MAE's epsilon.
 
 
-@dataclass(eq=False, repr=False)
 class Guard(Op):
     """Decides whether this step counts.
 
@@ -373,7 +367,6 @@ class Rule(NamedTuple):
     clip_value: float = float("inf")
 
 
-@dataclass(eq=False, repr=False)
 class Update(Op):
     """One optimizer step in place, unless health[STOPPED].
 
@@ -392,7 +385,6 @@ class Update(Op):
     health: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class Blend(Op):
     """running = keep * running + take * value, where that is finite, unless health[STOPPED]."""
 
@@ -404,7 +396,6 @@ class Blend(Op):
     take: float
 
 
-@dataclass(eq=False, repr=False)
 class Tally(Op):
     """Adds the two columns of `scores` to the float64 `totals`, unless health[STOPPED]."""
 
@@ -414,7 +405,6 @@ class Tally(Op):
     totals: Buffer
 
 
-@dataclass(eq=False, repr=False)
 class Host(Op):
     """Python inside a program: `function(memo, *inputs)` returns the values of `outputs`.
 

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TypeVar
 
 from minidnn import ops
 from minidnn.buffers import Array, Buffer, Space, Storage
 from minidnn.ir.tape import Tape
-
-_Op = TypeVar("_Op", bound=ops.Op)
 
 
 class Builder(Tape):
@@ -26,7 +23,7 @@ class Builder(Tape):
         self._users: dict[Storage, list[ops.Op]] = defaultdict(list)
         self._finished: set[Storage] = set()  # Read, or written by an op that does not assemble.
 
-    def emit(self, op: _Op) -> _Op:
+    def emit(self, op: ops.AnyOp) -> ops.AnyOp:
         self._finished.update(x.storage for x in op.reads)
         for y in (y for y in op.writes if y.storage.space is Space.TEMPORARY):
             continues = isinstance(op, ops.Copy) and y.storage not in self._finished

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from minidnn import ops
-from minidnn.buffers import Array, Buffer, Shape
+from minidnn.buffers import Buffer, Shape
 from minidnn.compiler.builder import Builder
 from minidnn.errors import ShapeError
 from minidnn.ir.tables import Axis, Connections
@@ -18,7 +18,7 @@ def copy_gradient(tape: Builder, op: ops.Copy, dy: Buffer) -> Buffer:
     x_size, y_size = (item.size // tape.batch if item.batched else item.size for item in (op.x, dy))
     if op.y.storage not in tape.overwritten:
         tape.overwritten[op.y.storage] = np.zeros(y_size, bool)
-    written = _block(tape.overwritten[op.y.storage], op.block, op.target)
+    written = op.target.view(tape.overwritten[op.y.storage], op.block)
     lost = written.copy()
     written[...] = True
     if not lost.any() and _is_plain(op.block, op.source) and _is_plain(op.block, op.target):
@@ -28,8 +28,8 @@ def copy_gradient(tape: Builder, op: ops.Copy, dy: Buffer) -> Buffer:
         return tape.zeros(op.x)
 
     # Any other copy is a sum pooling whose windows hold one cell or none.
-    sources = _block(np.arange(x_size), op.block, op.source)[~lost]
-    targets = _block(np.arange(y_size), op.block, op.target)[~lost]
+    sources = op.source.view(np.arange(x_size), op.block)[~lost]
+    targets = op.target.view(np.arange(y_size), op.block)[~lost]
     targets, order = np.unique(targets, return_index=True)
     if targets.size < sources.size:
         raise ShapeError(f"{op.layer}: cannot differentiate a Copy that writes an element twice")
@@ -43,11 +43,6 @@ def copy_gradient(tape: Builder, op: ops.Copy, dy: Buffer) -> Buffer:
     samples = op.x.size // x_size
     dy, dx = (item.reshape(samples, 1, 1, -1, channels) for item in (dy, op.x.like()))
     return tape.emit(ops.PoolGrad(dy, Buffer.constant(Connections((axis,)).pack()), dx, "sum")).dx
-
-
-def _block(sample: Array, block: Shape, where: ops.Strided) -> Array:
-    strides = [stride * sample.itemsize for stride in where.strides]
-    return np.ndarray(block, sample.dtype, sample.data, where.start * sample.itemsize, strides)
 
 
 def _is_plain(block: Shape, where: ops.Strided) -> bool:

@@ -43,9 +43,18 @@ class Layout:
     def all_slots(self) -> list[Slot]:
         return [slot for slots in self.slots.values() for slot in slots]
 
-    def trainable(self) -> list[Slot]:
-        slots = (slot for layer, slots in self.slots.items() if layer.trainable for slot in slots)
-        return [slot for slot in slots if slot.buffer.storage.name == "weights"]
+    def trainable(self, trainable: bool = True) -> list[Slot]:
+        """The weights of trainable layers, or else of frozen ones, but no statistics."""
+        chosen = (slots for layer, slots in self.slots.items() if layer.trainable == trainable)
+        return [slot for slots in chosen for slot in slots if slot.buffer.storage.name == "weights"]
+
+    def runs(self, trainable: bool) -> list[Buffer]:
+        """The same, with neighbours joined."""
+        runs: list[Buffer] = []
+        for _, part in self.trainable(trainable):
+            start = runs.pop().offset if runs and runs[-1].stop == part.offset else part.offset
+            runs.append(self.arenas["weights"].part(start, (part.stop - start,)))
+        return runs
 
     def beside(self, arena: str, weights: Buffer) -> Buffer:
         """The part of another arena that belongs to these weights."""

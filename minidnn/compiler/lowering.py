@@ -55,7 +55,8 @@ class Lowering:
             tape.input(f"x{index}", topology.outer_shape(tensor))
             for index, tensor in enumerate(topology.inputs)
         ]
-        values = dict(zip(topology.inputs, map(self._inward, self.inputs), strict=True))
+        starts = [self._channels_moved(x, -1) for x in self.inputs]
+        values = dict(zip(topology.inputs, starts, strict=True))
         for node in topology.nodes:
             tape.layer = topology.names[node.layer]
             reads = [values[read] for read in node.operands]
@@ -102,16 +103,15 @@ class Lowering:
         forward = list(tape.ops)
         scores = self._score(heads)
         self._backward(forward)
-        trained = _merged([slot.buffer for slot in self.layout.trainable()])
-        for frozen in _gaps(trained, arenas["gradients"]):
-            tape.emit(ops.Fill(frozen))  # The guard reads the whole arena.
+        for frozen in self.layout.runs(trainable=False):  # The guard reads the whole arena.
+            tape.emit(ops.Fill(self.layout.beside("gradients", frozen)))
         if ranks is not None:
             scores = self._exchange(ranks, scores)
 
         factor = None if clip_norm is None else Buffer.new(Space.TEMPORARY, (1,), tape.dtype)
         tape.emit(ops.Guard(arenas["gradients"], scores, self.health, factor, clip_norm or 0.0))
         rates = Buffer.new(Space.INPUT, (3,), tape.dtype, name="rates")
-        for weights in trained:
+        for weights in self.layout.runs(trainable=True):
             gradients, first, second = (
                 self.layout.beside(arena, weights) for arena in ("gradients", *OPTIMIZER_ARENAS)
             )
@@ -123,18 +123,14 @@ class Lowering:
             tape.emit(ops.Tally(head_scores, self.health, arenas["totals"].part(2 * index, (2,))))
         return tape.finish()
 
-    def _inward(self, x: Buffer) -> Buffer:
-        rank = len(x.shape) - 1
-        moves = self.topology.data_format == "channels_first" and rank > 1
-        return self.tape.permute(x, (*range(1, rank), 0)) if moves else x
-
-    def _outward(self, y: Buffer) -> Buffer:
-        rank = len(y.shape) - 1
-        moves = self.topology.data_format == "channels_first" and rank > 1
-        return self.tape.permute(y, (rank - 1, *range(rank - 1))) if moves else y
+    def _channels_moved(self, x: Buffer, shift: int) -> Buffer:
+        """For a channels-first network: -1 moves them to the end, and 1 back to the front."""
+        axes = np.roll(range(len(x.shape) - 1), shift).tolist()
+        moves = self.topology.data_format == "channels_first" and len(axes) > 1
+        return self.tape.permute(x, axes) if moves else x
 
     def _return_outputs(self) -> list[Buffer]:
-        outputs = [self._outward(y) for y in self.outputs]
+        outputs = [self._channels_moved(y, 1) for y in self.outputs]
         for index, y in enumerate(outputs):
             self.tape.output(f"y{index}", y)
         return outputs
@@ -142,7 +138,7 @@ class Lowering:
     def _with_input_gradients(self) -> ops.Program:
         tape = self.tape
         for index, x in enumerate(self.inputs):
-            tape.output(f"dx{index}", self.gradients.of(x) or tape.emit(ops.Fill(tape.like(x))).y)
+            tape.output(f"dx{index}", self.gradients.of(x) or tape.zeros(x))
         return tape.finish()
 
     def _score(self, heads: Sequence[Head]) -> tuple[Buffer, ...]:
@@ -166,8 +162,7 @@ class Lowering:
         self.gradients.propagate(forward)
         self.tape.layer = ""
         for _, weights in self.layout.trainable():
-            gradient = self.gradients.of(weights)
-            assert gradient is not None  # Every layer reaches an output.
+            gradient = self.gradients.of(weights) or self.tape.zeros(weights)
             self.tape.deliver(gradient, self.layout.beside("gradients", weights))
 
     def _exchange(self, ranks: Exchange, scores: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
@@ -195,21 +190,3 @@ class Lowering:
     def _blend_statistics(self) -> None:
         for running, value, keep, take in self.tape.blends:
             self.tape.emit(ops.Blend(value, self.health, running, keep, take))
-
-
-def _merged(parts: Sequence[Buffer]) -> list[Buffer]:
-    """Neighbouring parts of an arena, joined."""
-    runs: list[Buffer] = []
-    for part in parts:
-        if runs and runs[-1].offset + runs[-1].size == part.offset:
-            runs[-1] = runs[-1].part(0, (runs[-1].size + part.size,))
-        else:
-            runs.append(part.reshape(part.size))
-    return runs
-
-
-def _gaps(runs: Sequence[Buffer], arena: Buffer) -> list[Buffer]:
-    starts = [0, *(run.offset + run.size for run in runs)]
-    stops = [*(run.offset for run in runs), arena.size]
-    spans = zip(starts, stops, strict=True)
-    return [arena.part(start, (stop - start,)) for start, stop in spans if stop > start]

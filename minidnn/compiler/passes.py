@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TypeVar
 
 import numpy as np
 
 from minidnn import ops
 from minidnn.buffers import Buffer, Space, Storage
-
-_Op = TypeVar("_Op", bound=ops.Op)
 
 
 class Rewrite:
@@ -32,7 +29,7 @@ class Rewrite:
         is_temporary = buffer is not None and buffer.storage.space is Space.TEMPORARY
         return self._readers[buffer.storage] if buffer and is_temporary else []
 
-    def only_reader(self, buffer: Buffer | None, kind: type[_Op]) -> _Op | None:
+    def only_reader(self, buffer: Buffer | None, kind: type[ops.AnyOp]) -> ops.AnyOp | None:
         readers = self.readers(buffer)
         return readers[0] if len(readers) == 1 and isinstance(readers[0], kind) else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,6 @@ from minidnn.errors import ArgumentError, DataError
 from minidnn.model import Model, engine_of, restored, snapshot_of, trainer_of
 from minidnn.runtime.arrays import as_array, as_list
 from minidnn.training.probabilities import final_squash
-
-if TYPE_CHECKING:
-    from numpy.random import Generator
 
 # The second is tried where the first would straddle a kink.
 STEPS = (1e-5, 1e-6)
@@ -68,7 +65,7 @@ def gradient_check(net: Model, x: Any, y: Any, *, coordinates: int = 32) -> floa
     return max(errors)
 
 
-def _twins(net: Model, y: Any, rng: Generator) -> tuple[Model, Model]:
+def _twins(net: Model, y: Any, rng: np.random.Generator) -> tuple[Model, Model]:
     """A copy on the same backend, and a float64 one that draws the same random numbers."""
     same, exact = snapshot_of(net), snapshot_of(net)
     weights = [
@@ -101,8 +98,14 @@ def _losses_for(net: Model, y: Any) -> list[str]:
 class _Variable(NamedTuple):
     label: str
     is_weight: bool
-    values: Array  # Flat.
-    loss_with: Callable[[int, float], float]  # The loss if one of the values were another.
+    values: Array  # Flat, and the memory that `loss` reads.
+    loss: Callable[[], float]
+
+    def loss_with(self, place: int, value: float) -> float:
+        before, self.values[place] = self.values[place], value
+        loss = self.loss()
+        self.values[place] = before
+        return loss
 
 
 class _Step:
@@ -132,26 +135,13 @@ class _Step:
 
     def variables(self) -> list[_Variable]:
         """In the order of `gradients`. Only for the numpy backend, whose arenas are arrays."""
-        parameters, found = self.engine.parameters, []
+        weights, found = self.engine.parameters.state.arenas["weights"], []
         for index, name in enumerate(self.engine.input_names):
             self.feeds[name] = np.array(self.feeds[name])  # It may be the caller's own array.
-            found.append(self._variable(f"input {index}", False, self.feeds[name]))
+            found.append(_Variable(f"input {index}", False, self.feeds[name].ravel(), self.loss))
         for label, buffer in self.engine.layout.trainable():
-            found.append(
-                self._variable(label, True, buffer.view(parameters.state.arenas["weights"]))
-            )
+            found.append(_Variable(label, True, buffer.view(weights).ravel(), self.loss))
         return found
-
-    def _variable(self, label: str, is_weight: bool, array: Array) -> _Variable:
-        values = array.reshape(-1)
-
-        def loss_with(place: int, value: float) -> float:
-            before, values[place] = values[place], value
-            loss = self.loss()
-            values[place] = before
-            return loss
-
-        return _Variable(label, is_weight, values, loss_with)
 
 
 class _Slope(NamedTuple):
@@ -160,7 +150,7 @@ class _Slope(NamedTuple):
 
 
 def _slopes(
-    variable: _Variable, gradient: Array, loss: float, count: int, rng: Generator
+    variable: _Variable, gradient: Array, loss: float, count: int, rng: np.random.Generator
 ) -> dict[int, _Slope]:
     """Slopes by place: where the gradient is largest, then at random, stepping around kinks."""
     others = rng.choice(gradient.size, min(gradient.size, 4 * count), replace=False)

@@ -127,10 +127,9 @@ def _through_ops(node: Node, mask: Array) -> list[Array]:
 def _through_op(op: ops.Op, mask: Array) -> Iterator[tuple[Buffer, Array]]:
     """A layer without tables copies, mixes channels, or works elementwise with broadcasting."""
     if isinstance(op, ops.Copy):
-        cells = np.array(np.unravel_index(np.arange(np.prod(op.block)), op.block))
-        source, target = (np.dot(at.strides, cells) + at.start for at in (op.source, op.target))
+        sources = op.source.view(np.arange(op.x.size), op.block)
         reached = np.zeros(op.x.size, bool)
-        reached[source[mask.ravel()[target]]] = True
+        reached[sources[op.target.view(mask.ravel(), op.block)]] = True
         yield op.x, reached.reshape(op.x.shape)
         return
     if isinstance(op, ops.Conv | ops.Softmax):

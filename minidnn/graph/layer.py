@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,9 +19,6 @@ from minidnn.buffers import Array, Buffer, Shape
 from minidnn.errors import ArgumentError, ShapeError, StateError
 from minidnn.ir.tables import Connections, Position, checked_position
 from minidnn.ir.tape import Tape
-
-if TYPE_CHECKING:
-    from numpy.random import Generator
 
 Option = str | None
 LAYERS = arguments.Registry()
@@ -120,7 +117,7 @@ class Weight(NamedTuple):
     name: str
     shape: Shape
     # A constant, or a function of a generator and the default initialiser's name.
-    initial: float | Callable[[Generator, str], Array]
+    initial: float | Callable[[np.random.Generator, str], Array]
     is_statistic: bool = False
 
 

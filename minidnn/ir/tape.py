@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
 from minidnn import ops
 from minidnn.buffers import Array, Buffer, Shape, Space, row_major_strides
 
-_Op = TypeVar("_Op", bound=ops.Op)
+
+def with_rank(x: Buffer, rank: int) -> Buffer:
+    """Adds axes of length 1 in front, but after a batch axis."""
+    return x.reshape(*x.shape[: x.batched], *(1,) * (rank - len(x.shape)), *x.shape[x.batched :])
 
 
 def volume(x: Buffer) -> Buffer:
-    """A view as (batch, depth, height, width, channels)."""
-    return x.reshape(x.shape[0], *(1,) * (5 - len(x.shape)), *x.shape[1:])
+    """A view with five axes: (batch, depth, height, width, channels), or those of a kernel."""
+    return with_rank(x, 5)
 
 
 def by_channel(x: Buffer) -> Buffer:
@@ -37,7 +40,7 @@ class Tape:
         self.blends: list[tuple[Buffer, Buffer, float, float]] = []
         self._streams = 0
 
-    def emit(self, op: _Op) -> _Op:
+    def emit(self, op: ops.AnyOp) -> ops.AnyOp:
         op.layer = self.layer
         self.ops.append(op)
         return op
@@ -69,12 +72,7 @@ class Tape:
     def binary(self, function: Literal["add", "multiply"], a: Buffer, b: Buffer) -> Buffer:
         """Broadcasts as NumPy does, but keeps batch axes in front."""
         rank = max(len(a.shape), len(b.shape))
-
-        def aligned(x: Buffer) -> Buffer:
-            lead = 1 if x.batched else 0
-            return x.reshape(*x.shape[:lead], *(1,) * (rank - len(x.shape)), *x.shape[lead:])
-
-        a, b = aligned(a), aligned(b)
+        a, b = with_rank(a, rank), with_rank(b, rank)
         shape = np.broadcast_shapes(a.shape, b.shape)
         y = Buffer.new(Space.TEMPORARY, shape, a.dtype, batched=a.batched or b.batched)
         return self.emit(ops.Binary(function, a, b, y)).y

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +16,6 @@ from minidnn.ir.tables import Connections, Sliding
 from minidnn.ir.tape import Tape, volume
 from minidnn.layers import initializers
 from minidnn.layers.windows import Size, Windowed
-
-if TYPE_CHECKING:
-    from numpy.random import Generator
 
 
 class Linear(Layer):
@@ -33,7 +30,7 @@ class Linear(Layer):
     def _kernel_and_bias(
         self, shape: Shape, outputs: int, fans: tuple[float, float], mask: Any = 1
     ) -> list[Weight]:
-        def initial(rng: Generator, default: str) -> Array:
+        def initial(rng: np.random.Generator, default: str) -> Array:
             values = initializers.draw(self.initializer or default, shape, *fans, rng)
             return np.where(mask, values, 0)
 
@@ -68,7 +65,7 @@ class Dense(Linear):
         x = inputs[0].reshape(tape.batch, 1, 1, -1, inputs[0].shape[-1])
         y = tape.new((*x.shape[1:-1], self.units))
         bias = weights[1] if self.use_bias else None
-        return tape.emit(ops.Conv(x, _volume_kernel(weights[0]), bias, y, ops.Window())).y
+        return tape.emit(ops.Conv(x, volume(weights[0]), bias, y, ops.Window())).y
 
 
 class ConvND(Linear, Windowed):
@@ -149,9 +146,7 @@ class ConvND(Linear, Windowed):
         y = volume(tape.new(self._output_shape(x.shape[1:])))
         bias = weights[1] if self.use_bias else None
         window = _window(self._slidings(x.shape[1:]))
-        return tape.emit(
-            ops.Conv(volume(x), _volume_kernel(kernel), bias, y, window, self.groups)
-        ).y
+        return tape.emit(ops.Conv(volume(x), volume(kernel), bias, y, window, self.groups)).y
 
 
 class Conv1D(ConvND):
@@ -248,15 +243,11 @@ class ConvTranspose2D(Linear, Windowed):
         return self._kernel_and_bias(shape, self.filters, fans)
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
-        (x,), kernel = inputs, _volume_kernel(weights[0])
+        (x,), kernel = inputs, volume(weights[0])
         y = tape.new(self._output_shape(x.shape[1:]))
         window = _window(self._slidings(x.shape[1:]))
         tape.emit(ops.ConvGradData(volume(x), kernel, volume(y), window, self.groups))
         return tape.binary("add", y, weights[1]) if self.use_bias else y
-
-
-def _volume_kernel(kernel: Buffer) -> Buffer:
-    return kernel.reshape(*(1,) * (5 - len(kernel.shape)), *kernel.shape)
 
 
 def _window(axes: Sequence[Sliding]) -> ops.Window:

@@ -14,9 +14,6 @@ from minidnn.errors import ArgumentError, ShapeError
 from minidnn.graph.layer import LAYERS, Layer, Weight
 from minidnn.ir.tape import Tape
 
-if TYPE_CHECKING:
-    from numpy.random import Generator
-
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -39,7 +36,7 @@ class CustomLayer(arguments.Recorded, Layer):
             """Return the gradient of each argument of `forward`: one array, or a tuple."""
             raise ArgumentError(f"{self._label} must define backward(saved, dy) to be trained")
 
-    def initial_weights(self, rng: Generator, *input_shapes: Shape) -> Sequence[Any]:
+    def initial_weights(self, rng: np.random.Generator, *input_shapes: Shape) -> Sequence[Any]:
         """Arrays to train. `forward` receives them after its inputs."""
         return []
 
@@ -77,7 +74,7 @@ class CustomLayer(arguments.Recorded, Layer):
     def _weights(self, *shapes: Shape) -> list[Weight]:
         drawn: list[Array] = []
 
-        def initial(index: int, rng: Generator, _: str) -> Array:
+        def initial(index: int, rng: np.random.Generator, _: str) -> Array:
             if index == 0:  # One call makes them all, since one may be derived from another.
                 drawn[:] = self._draw(rng, shapes)
             return drawn[index]
@@ -87,7 +84,7 @@ class CustomLayer(arguments.Recorded, Layer):
             for index, array in enumerate(self._draw(np.random.default_rng(0), shapes))
         ]
 
-    def _draw(self, rng: Generator, shapes: Sequence[Shape]) -> list[Array]:
+    def _draw(self, rng: np.random.Generator, shapes: Sequence[Shape]) -> list[Array]:
         arrays = self.initial_weights(rng, *shapes)
         if not isinstance(arrays, list | tuple) or not all(map(np.size, arrays)):
             raise ArgumentError(

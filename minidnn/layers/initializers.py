@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minidnn.buffers import Array, Shape
-
-if TYPE_CHECKING:
-    from numpy.random import Generator
 
 NAMES = (
     *(f"{rule}_{law}" for rule in ("he", "glorot", "lecun") for law in ("uniform", "normal")),
@@ -18,7 +14,7 @@ NAMES = (
 )
 
 
-def draw(name: str, shape: Shape, fan_in: float, fan_out: float, rng: Generator) -> Array:
+def draw(name: str, shape: Shape, fan_in: float, fan_out: float, rng: np.random.Generator) -> Array:
     if name == "zeros":
         return np.zeros(shape)
     rule, law = name.split("_")

@@ -34,7 +34,7 @@ class Parameters:
 
     def read(self, buffer: Buffer) -> Array:
         arena = self.state.arenas[buffer.storage.name]
-        values = self.backend.read(arena, buffer.offset, buffer.offset + buffer.size)
+        values = self.backend.read(arena, buffer.offset, buffer.stop)
         return values.reshape(buffer.shape)
 
     def write(self, buffer: Buffer, values: Any) -> None:

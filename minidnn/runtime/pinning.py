@@ -35,7 +35,11 @@ def _hosted(group: Sequence[ops.Op], batch: int, backend: Backend) -> ops.Host:
         for buffer in op.reads
         if buffer.identity not in writes and buffer.storage.space is not Space.CONSTANT
     }
-    inner = {**_stand_ins(reads, Space.INPUT), **_stand_ins(writes, Space.OUTPUT)}
+    inner = {
+        identity: Buffer.new(space, x.shape, x.dtype, batched=x.batched, name=f"{space.name}{at}")
+        for space, buffers in ((Space.INPUT, reads), (Space.OUTPUT, writes))
+        for at, (identity, x) in enumerate(buffers.items())
+    }
 
     def moved(buffer: Buffer) -> Buffer:
         return inner.get(buffer.identity, buffer).reshape(*buffer.shape)
@@ -53,12 +57,3 @@ def _hosted(group: Sequence[ops.Op], batch: int, backend: Backend) -> ops.Host:
         ]
 
     return ops.Host(run, tuple(reads.values()), tuple(writes.values()))
-
-
-def _stand_ins(buffers: Mapping[Any, Buffer], space: Space) -> dict[Any, Buffer]:
-    return {
-        identity: Buffer.new(
-            space, buffer.shape, buffer.dtype, batched=buffer.batched, name=f"{space.name}{index}"
-        )
-        for index, (identity, buffer) in enumerate(buffers.items())
-    }
