@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
-import time
+import timeit
 from typing import Any
 
 import numpy as np
@@ -79,9 +79,6 @@ def _difference(net: nn.Network, x: Array) -> float:
 
 def _seconds_per_step(net: nn.Network, x: Array, y: Array) -> float:
     net.train_step(x, y)  # The first step compiles.
-    seconds: list[float] = []
-    while len(seconds) < LEAST_TIMED_STEPS or sum(seconds) < TIMED_SECONDS:
-        start = time.perf_counter()
-        net.train_step(x, y)
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    first = timeit.timeit(lambda: net.train_step(x, y), number=1)
+    steps = max(LEAST_TIMED_STEPS, int(TIMED_SECONDS / first))
+    return statistics.median(timeit.repeat(lambda: net.train_step(x, y), number=1, repeat=steps))

@@ -1,13 +1,22 @@
-"""`minidnn evaluate`."""
+"""`minidnn evaluate`, with which `train` ends too."""
 
 from __future__ import annotations
 
 import argparse
 import time
+from typing import Any
 
-from minidnn.cli import console, files, report, scores
+import numpy as np
+
+from minidnn.cli import console, files, report
+from minidnn.network import Network
 from minidnn.recipes.opening import load_for
 from minidnn.recipes.scores import Scores, images_to_score
+from minidnn.recipes.wording import count
+
+# A confusion matrix of more classes would not fit a terminal.
+WIDEST_MATRIX = 25
+LISTED_CONFUSIONS = 20
 
 
 def run(options: argparse.Namespace) -> int:
@@ -18,6 +27,59 @@ def run(options: argparse.Namespace) -> int:
     start = time.perf_counter()
     found = Scores(net, data, part)
     result = {"seconds": time.perf_counter() - start}
-    lines = [*scores.confusion_lines(found), "", *scores.recall_lines(found)]
-    scores.show(options, net, found, result, lines)
+    lines = [*confusion_lines(found), "", *recall_lines(found)]
+    show(options, net, found, result, lines)
     return 0
+
+
+def show(
+    options: argparse.Namespace, net: Network, scores: Scores, own: dict[str, Any], lines: list[str]
+) -> None:
+    """The end of `train` and of `evaluate`, which add their `own` keys to the JSON."""
+    scores.warn_of_false_success(console.VOICE)
+    result = {
+        "accuracy": scores.accuracy,
+        "baseline": scores.baseline,
+        "recall": scores.recall,
+        "samples": len(scores.data),
+        "scored": scores.part,
+        "class_names": scores.names,
+        "confusion": scores.confusion.tolist(),
+        "backend": net.backend,
+    }
+    console.show(options, result | own, lines)
+    if options.report:
+        report.write(options.report, net, scores)
+
+
+def recall_lines(scores: Scores) -> list[str]:
+    rows: list[list[Any]] = [["class", "images", "recall"]]
+    for name, size in zip(scores.names, scores.sizes, strict=True):
+        rows.append([name, size, f"{scores.recall[name]:.1%}" if size else "-"])
+    images = count(len(scores.data), "image" if scores.part == "all" else f"{scores.part} image")
+    majority = scores.names[int(np.argmax(scores.sizes))]
+    return [
+        *console.table(rows, "<>>"),
+        "",
+        f"Accuracy {scores.accuracy:.1%} on {images}",
+        f"Majority-class baseline {scores.baseline:.1%} (always answering {majority})",
+    ]
+
+
+def confusion_lines(scores: Scores) -> list[str]:
+    names, confusion = scores.names, scores.confusion
+    if len(names) <= WIDEST_MATRIX:
+        rows: list[list[Any]] = [["true class", *map(str, range(len(names)))]]
+        digits = len(str(len(names) - 1))
+        for index, counts in enumerate(confusion.tolist()):
+            rows.append([f"{index:{digits}} {names[index]}", *counts])
+        title = "Confusion matrix, with a column for each predicted class:"
+        return [title, *console.table(rows, "<" + ">" * len(names))]
+    wrong = [
+        [names[true], names[predicted], int(confusion[true, predicted])]
+        for true, predicted in np.argwhere(confusion)
+        if true != predicted
+    ]
+    rows = sorted(wrong, key=lambda row: row[2], reverse=True)[:LISTED_CONFUSIONS]
+    title = "The most frequent confusions (--json and --report give the whole matrix):"
+    return [title, *console.table([["true class", "predicted", "images"], *rows], "<<>")]

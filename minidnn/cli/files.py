@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -95,15 +95,12 @@ def _free_names() -> Iterator[str]:
 
 def _save_under_free_name(net: nn.Network) -> str:
     """The model is written first, so that the name is an empty file for only an instant."""
-    temporary = f".minidnn-{os.urandom(8).hex()}.tmp"
-    try:
+    with tempfile.TemporaryDirectory(prefix=".minidnn-", dir=".") as folder:
+        temporary = os.path.join(folder, "model")
         net.save(temporary)
         name = next(filter(_create, _free_names()))
         os.replace(temporary, name)
-        return name
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(temporary)
+    return name
 
 
 def _create(path: str) -> bool:

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import math
 from typing import Any
 
 from minidnn.classify import PIXEL_RANGE
 from minidnn.cli import console
-from minidnn.diagnostics.reports import summary
-from minidnn.model import engine_of
+from minidnn.diagnostics.reports import parameter_count, summary
 from minidnn.recipes.opening import open_model
 from minidnn.recipes.record import Record, is_unfinished, position
 
 
 def run(options: argparse.Namespace) -> int:
     net = open_model(options.model, options.backend or "auto", console.VOICE)
-    record, weights = Record.of(net), engine_of(net).topology.weights
+    record = Record.of(net)
     layers: list[dict[str, Any]] = [
         {
             "name": layer.name,
             "type": type(layer).__name__,
             "output_shape": layer.output.shape,
-            "parameters": sum(
-                math.prod(spec.shape) for spec in weights[layer] if not spec.is_statistic
-            ),
+            "parameters": parameter_count(net, layer),
         }
         for layer in net.layers
     ]

@@ -11,7 +11,7 @@ from typing import Any
 
 import minidnn as nn
 from minidnn.backends.registry import get_backend
-from minidnn.cli import console, files, report, scores
+from minidnn.cli import console, evaluate, files, report
 from minidnn.errors import MinidnnError, import_extra
 from minidnn.recipes import runs
 from minidnn.recipes.models import Settings
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     result = {"seconds": seconds, "model": out, "epochs": record.epochs, "history": record.history}
     saved = f"Trained in {seconds:.1f} s on {net.backend}, and saved {out}"
     found = planned.scores()
-    scores.show(options, net, found, result, [*scores.recall_lines(found), saved])
+    evaluate.show(options, net, found, result, [*evaluate.recall_lines(found), saved])
     return 0
 
 

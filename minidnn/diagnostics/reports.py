@@ -10,6 +10,7 @@ from typing import Any
 
 from minidnn import ops
 from minidnn.errors import DataError
+from minidnn.graph.layer import Layer
 from minidnn.model import Model, engine_of, trainer_of
 from minidnn.runtime.arrays import as_batches
 
@@ -35,6 +36,11 @@ def multiply_adds(program: ops.Program) -> Counter[str]:
     return counts
 
 
+def parameter_count(net: Model, layer: Layer) -> int:
+    specs = engine_of(net).topology.weights[layer]
+    return sum(math.prod(spec.shape) for spec in specs if not spec.is_statistic)
+
+
 def summary(net: Model) -> str:
     engine = engine_of(net)
     topology, parameters = engine.topology, engine.parameters
@@ -43,8 +49,7 @@ def summary(net: Model) -> str:
     rows += [("", "Input", shape, "", "") for shape in engine.input_shapes]
     total = 0
     for layer in topology.layers:
-        specs = topology.weights[layer]
-        count = sum(math.prod(spec.shape) for spec in specs if not spec.is_statistic)
+        specs, count = topology.weights[layer], parameter_count(net, layer)
         kind = type(layer).__name__ + (" (frozen)" if specs and not layer.trainable else "")
         rows.append((layer.name, kind, layer.output.shape, count, work[layer.name or ""]))
         total += count

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
+from minidnn.diagnostics.reports import parameter_count
 from minidnn.model import engine_of
 from minidnn.network import Network
 from minidnn.plot.text import dot_string
@@ -32,8 +31,7 @@ def to_dot(net: Network) -> str:
         box(names[tensor], _END_COLOUR, "input")
     for node in topology.nodes:
         layer = node.layer
-        specs = topology.weights[layer]
-        count = sum(math.prod(spec.shape) for spec in specs if not spec.is_statistic)
+        count = parameter_count(net, layer)
         kind = type(layer).__name__ + (f", {count:,} parameters" if count else "")
         box(names[node], _WEIGHTS_COLOUR if count else _PLAIN_COLOUR, layer.name or "", kind)
         for read in node.operands:

@@ -10,14 +10,14 @@ import numpy as np
 
 from minidnn import arguments
 from minidnn.buffers import Array
+from minidnn.classify import class_labels, input_batches, probabilities
 from minidnn.errors import ArgumentError, ShapeError
+from minidnn.network import Network
 from minidnn.plot.canvas import PLAIN, draw_image, new_figure
 from minidnn.plot.text import shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from minidnn.network import Network
 
 # With more classes, the cells have no room for counts, and then the axes none for names.
 COUNTED_CLASSES, NAMED_CLASSES = 25, 60
@@ -82,8 +82,6 @@ def confusion_matrix(counts: Any, class_names: Sequence[str] | None = None) -> F
 
 def worst_mistakes(net: Network, x: Any, y: Any, *, count: int = 24) -> Figure:
     """The images of `x` that the network puts in a wrong class with the most confidence."""
-    from minidnn.classify import class_labels, probabilities
-
     count = arguments.integer("worst_mistakes", "count", count)
     names, labels = class_labels(net), np.asarray(y).reshape(-1)
     best = [(row.argmax(), row.max()) for rows in probabilities(net, x) for row in rows]
@@ -111,7 +109,5 @@ def worst_mistakes(net: Network, x: Any, y: Any, *, count: int = 24) -> Figure:
 
 
 def _image(net: Network, source: Any) -> Array:
-    from minidnn.classify import input_batches
-
     (image,) = next(input_batches(net, source))
     return np.asarray(np.moveaxis(image, 0, -1) if net.data_format == "channels_first" else image)
