@@ -33,9 +33,9 @@ INLINE void accumulate_tile(int rows, int vectors, Tile tile, float *to, ptrdiff
         EACH_CELL(r, v)
             accumulate(to + r * stride + v * LANES, tile[r][v], lanes_of(v, vectors, width), fresh);
     } else {
-        Tile spilled;
-        copy_tile(rows, vectors, tile, spilled);
-        accumulate_low_tile(rows, spilled, to, stride, width, fresh);
+        Tile copied;
+        copy_tile(rows, vectors, tile, copied);
+        accumulate_low_tile(rows, copied, to, stride, width, fresh);
     }
 }
 
@@ -67,8 +67,9 @@ INLINE void depthwise_grad_tile(int rows, int vectors, const GradBlock *block, p
 }
 
 // Apart from the loops around it, whose variables would crowd the tiles out of their registers.
-OUTLINED void depthwise_grad_taps(int rows, GradBlock block, ptrdiff_t k){
-    WITH_TILE(depthwise_grad_tile, rows, panel_vectors(block.width), &block, k)}
+OUTLINED void depthwise_grad_taps(int rows, GradBlock block, ptrdiff_t k) {
+    WITH_TILE(depthwise_grad_tile, rows, panel_vectors(block.width), &block, k);
+}
 
 INLINE void grad_panel(bool depthwise, GradBlock block, Range taps) {
     int vectors = panel_vectors(block.width);

@@ -73,22 +73,23 @@ INLINE void multiply(int rows, int vectors, Tile tile, const float *x, const int
         multiply_step(rows, vectors, tile, from, *step, b);
 }
 
-INLINE void multiply_and_spill(int rows, int vectors, Tile spilled, const vec start[2],
+INLINE void multiply_into_copy(int rows, int vectors, Tile copied, const vec start[2],
                                const float *x, const int *origins, const int *steps, int depth,
                                const float *b, ptrdiff_t b_stride) {
     Tile tile;
     EACH_CELL(r, v)
         tile[r][v] = start[v];
     multiply(rows, vectors, tile, x, origins, steps, depth, b, b_stride);
-    copy_tile(rows, vectors, tile, spilled);
+    copy_tile(rows, vectors, tile, copied);
 }
 
 // multiply() for the low tiles at the end of a block, whose every row begins as `start`.
 OUTLINED void multiply_low(int rows, int vectors, Tile tile, const vec start[2], const float *x,
                            const int *origins, const int *steps, int depth, const float *b,
-                           ptrdiff_t b_stride){WITH_TILE(multiply_and_spill, rows, vectors, tile,
-                                                         start, x, origins, steps, depth, b,
-                                                         b_stride)}
+                           ptrdiff_t b_stride) {
+    WITH_TILE(multiply_into_copy, rows, vectors, tile, start, x, origins, steps, depth, b,
+              b_stride);
+}
 
 // Which samples' rows a table lists at once, and how many rows that is.
 #define EACH_TABLE(rows, job, sample, count)                                                       \
