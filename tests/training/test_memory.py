@@ -185,8 +185,13 @@ def test_a_dropped_network_leaves_nothing_to_the_cycle_collector(backend):
     gc.disable()
     try:
         assert use()() is None
-        assert gc.collect() == 0
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        # Instances, classes and functions name their module. Other libraries have their own cycles.
+        assert not [item for item in gc.garbage if "minidnn" in getattr(item, "__module__", "")]
     finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
         gc.enable()
 
 
