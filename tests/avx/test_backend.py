@@ -53,7 +53,7 @@ def test_the_widest_automatic_variant_is_chosen(monkeypatch):
     monkeypatch.setattr(native, "variants", lambda: usable)
     monkeypatch.delenv("MINIDNN_ISA", raising=False)
     # "wide" is there only for tests.
-    for name in sorted(set(usable) - {"wide"}, key=lambda name: -usable[name].lanes):
+    for name in sorted(set(usable) - {"wide"}, key=lambda name: -usable[name]):
         assert native.Kernels(None).name == name
         del usable[name]
 

@@ -96,7 +96,7 @@ def test_the_families_reach_every_fast_kernel(variant):
 
 
 def test_the_tuning_table_has_the_lanes_that_c_was_built_with(variant):
-    assert AvxBackend(variant).kernels.tuning.lanes == variants()[variant].lanes
+    assert AvxBackend(variant).kernels.tuning.lanes == variants()[variant]
 
 
 def test_fusion_can_be_switched_off():

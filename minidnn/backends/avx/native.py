@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import importlib
-import itertools
 import os
 from typing import Any
 
@@ -25,11 +26,19 @@ def _extension() -> Any:
         ) from None
 
 
-def variants() -> dict[str, Any]:
-    """Those that this CPU can run, by name."""
+@functools.cache
+def _address(variant: str, name: str) -> int | None:
+    """Of something that c/kernel.h exports for a variant."""
+    symbol = getattr(ctypes.CDLL(_extension().__file__), f"minidnn_{variant}_{name}", None)
+    return ctypes.cast(symbol, ctypes.c_void_p).value if symbol else None
+
+
+def variants() -> dict[str, int]:
+    """The lanes of those that were built and that this CPU can run, by name."""
     extension = _extension()
-    found = itertools.takewhile(bool, map(extension.lib.minidnn_variant, itertools.count()))
-    return {extension.ffi.string(variant.name).decode(): variant for variant in found}
+    names = extension.ffi.string(extension.lib.minidnn_variants()).decode().split()
+    found = {name: _address(name, "lanes") for name in names}
+    return {name: ctypes.c_int.from_address(at).value for name, at in found.items() if at}
 
 
 class Kernels:
@@ -45,14 +54,9 @@ class Kernels:
                 f"unset MINIDNN_ISA, or choose from {', '.join(usable)}"
             )
         self.tuning = TUNINGS[self.name]
-        self._single = self._by_name(usable[self.name])
-        self._double = self._by_name(self.lib.minidnn_float64())
 
     def find(self, kernel: str, double: bool) -> Any:
         """Only pooling comes in float64. Other kernels may keep sums in it."""
-        return (double and self._double.get(kernel)) or self._single[kernel]
-
-    def _by_name(self, variant: Any) -> dict[str, Any]:
-        entries = (variant.kernels[index] for index in itertools.count())
-        named = itertools.takewhile(lambda entry: entry.name, entries)
-        return {self.ffi.string(entry.name).decode(): entry.kernel for entry in named}
+        address = (double and _address("float64", kernel)) or _address(self.name, kernel)
+        assert address, f"no kernel is called {kernel}"
+        return self.ffi.cast("Kernel", address)

@@ -124,5 +124,3 @@ KERNEL(sum_copies, SumCopiesArguments) {
                 y[at] += a->partials[group * a->size + start + at];
     }
 }
-
-#define ARRAY_KERNELS NAMED(strided), NAMED(fill), NAMED(pad), NAMED(sum_copies)

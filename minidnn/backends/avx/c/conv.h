@@ -201,6 +201,3 @@ KERNEL(conv_pool2, ConvArguments) { convolve(PAIRS, a, job); }
 KERNEL(conv_pool4, ConvArguments) { convolve(QUADS, a, job); }
 // May read up to a vector past the last channel of x.
 KERNEL(depthwise, ConvArguments) { convolve(DEPTHWISE, a, job); }
-
-#define CONV_KERNELS                                                                               \
-    NAMED(pack), NAMED(conv), NAMED(conv_pool2), NAMED(conv_pool4), NAMED(depthwise)

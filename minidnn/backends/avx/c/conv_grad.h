@@ -132,5 +132,3 @@ INLINE void weight_gradient(bool depthwise, const ConvGradArguments *a, const Jo
 
 KERNEL(conv_grad, ConvGradArguments) { weight_gradient(false, a, job); }
 KERNEL(depthwise_grad, ConvGradArguments) { weight_gradient(true, a, job); }
-
-#define CONV_GRAD_KERNELS NAMED(conv_grad), NAMED(depthwise_grad)

@@ -94,5 +94,3 @@ INLINE void slide(bool gradient, const DepthwiseArguments *a, const Job *job) {
 
 KERNEL(depthwise3x3, DepthwiseArguments) { slide(false, a, job); }
 KERNEL(depthwise3x3_grad, DepthwiseArguments) { slide(true, a, job); }
-
-#define DEPTHWISE_KERNELS NAMED(depthwise3x3), NAMED(depthwise3x3_grad)

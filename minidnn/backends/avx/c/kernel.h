@@ -4,17 +4,20 @@
 #include "api.h"
 #include "simd.h"
 
-// KERNEL(name, Type) { ... } defines a kernel whose body sees `const Type *a` and `job`. The
-// arguments are copied, so that the compiler knows that no store can change them.
+#define JOINED(variant, name) minidnn_##variant##_##name
+#define SYMBOL(variant, name) JOINED(variant, name)
+#define EXPORTED __attribute__((visibility("default")))
+
+// KERNEL(name, Type) { ... } defines a kernel whose body sees `const Type *a` and `job`, and which
+// Python finds by its symbol. The arguments are copied, so that no store can seem to change them.
 #define KERNEL(name, Type)                                                                         \
     INLINE void name##_body(const Type *a, const Job *job);                                        \
-    static void name##_kernel(const void *arguments, const Job *job) {                             \
+    EXPORTED void SYMBOL(VARIANT, name)(const void *arguments, const Job *job) {                   \
         Type copy;                                                                                 \
         memcpy(&copy, arguments, sizeof copy);                                                     \
         name##_body(&copy, job);                                                                   \
     }                                                                                              \
     INLINE void name##_body(const Type *a, __attribute__((unused)) const Job *job)
-#define NAMED(name) {#name, name##_kernel}
 
 typedef struct {
     ptrdiff_t start, stop;

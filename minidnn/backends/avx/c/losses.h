@@ -127,5 +127,3 @@ KERNEL(loss, LossArguments) {
         a->scores[2 * sample + 1] = (float)total.metric;
     }
 }
-
-#define LOSS_KERNELS NAMED(softmax), NAMED(loss)

@@ -78,5 +78,3 @@ KERNEL(map, MapArguments) {
     default: map_range(a->function, a, own);
     }
 }
-
-#define MAP_KERNELS NAMED(map)

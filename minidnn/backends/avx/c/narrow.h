@@ -47,5 +47,3 @@ KERNEL(conv_pool4_narrow, ConvArguments) {
             narrow_tile(1, a, &panel, own.start);
     }
 }
-
-#define NARROW_KERNELS NAMED(conv_pool4_narrow)

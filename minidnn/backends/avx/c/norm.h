@@ -153,7 +153,3 @@ INLINE void sum_channels(bool with_x, const ChannelSumsArguments *a, const Job *
 
 KERNEL(bias_grad, ChannelSumsArguments) { sum_channels(false, a, job); }
 KERNEL(norm_grad_weights, ChannelSumsArguments) { sum_channels(true, a, job); }
-
-#define NORM_KERNELS                                                                               \
-    NAMED(moments), NAMED(merge_moments), NAMED(norm_factors), NAMED(norm), NAMED(norm_grad),      \
-        NAMED(bias_grad), NAMED(norm_grad_weights)

@@ -262,14 +262,12 @@ INLINE void walk_tables(Reducer reducer, bool backward, const PoolArguments *a, 
 }
 
 INLINE void walk_with_reducer(bool backward, const PoolArguments *a, const Job *job) {
-    if (a->reducer == REDUCE_MAX)
-        walk_tables(REDUCE_MAX, backward, a, job);
-    else if (a->reducer == REDUCE_SUM)
-        walk_tables(REDUCE_SUM, backward, a, job);
-    else if (a->reducer == REDUCE_SQUARES)
-        walk_tables(REDUCE_SQUARES, backward, a, job);
-    else
-        walk_tables(REDUCE_POWER, backward, a, job);
+    switch (a->reducer) {
+    case REDUCE_MAX: walk_tables(REDUCE_MAX, backward, a, job); break;
+    case REDUCE_SUM: walk_tables(REDUCE_SUM, backward, a, job); break;
+    case REDUCE_SQUARES: walk_tables(REDUCE_SQUARES, backward, a, job); break;
+    case REDUCE_POWER: walk_tables(REDUCE_POWER, backward, a, job);
+    }
 }
 
 KERNEL(pool, PoolArguments) { walk_with_reducer(false, a, job); }
@@ -296,5 +294,3 @@ INLINE void follow_indices(bool scatters, const IndexArguments *a, const Job *jo
 
 KERNEL(gather, IndexArguments) { follow_indices(false, a, job); }
 KERNEL(scatter, IndexArguments) { follow_indices(true, a, job); }
-
-#define POOLING_KERNELS NAMED(pool), NAMED(pool_grad), NAMED(gather), NAMED(scatter)

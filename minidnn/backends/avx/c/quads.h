@@ -98,5 +98,3 @@ KERNEL(quad_grad_weights, QuadArguments) {
             }
         }
 }
-
-#define QUAD_KERNELS NAMED(quad_grad_weights)

@@ -106,5 +106,3 @@ KERNEL(fractional_tables, FractionalArguments) {
         at = fractional_axis(a->tables, a->tables + 5 * axis, at, a->lengths[axis],
                              a->outputs[axis], a->kernel[axis], u);
 }
-
-#define RANDOM_KERNELS NAMED(dropout), NAMED(jitter), NAMED(fractional_tables)

@@ -61,22 +61,13 @@ void minidnn_run(const Plan *plan, int first_stage, int stop_stage, int threads)
         release_threads();
 }
 
-extern const Variant portable_variant, avx2_variant, avx512_variant, wide_variant, float64_variant;
-
-const Variant *minidnn_float64(void) { return &float64_variant; }
-
-const Variant *minidnn_variant(int index) {
-    const Variant *usable[5] = {&portable_variant};
-    int count = 1;
+const char *minidnn_variants(void) {
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        usable[count++] = &avx2_variant;
-#ifdef MINIDNN_WIDE
-        usable[count++] = &wide_variant;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+        return "portable";
+    bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+    return has_avx512 ? "portable avx2 wide avx512" : "portable avx2 wide";
+#else
+    return "portable neon";
 #endif
-        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
-            usable[count++] = &avx512_variant;
-    }
-#endif
-    return index < count ? usable[index] : NULL;
 }

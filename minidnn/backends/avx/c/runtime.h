@@ -45,19 +45,6 @@ typedef struct {
     double *seconds; // If set, (threads, calls): grows by the time that each call takes.
 } Plan;
 
-typedef struct {
-    const char *name;
-    Kernel kernel;
-} NamedKernel;
-
-// The kernels, compiled for one instruction set. The list ends with a null name.
-typedef struct {
-    const char *name;
-    int lanes;
-    const NamedKernel *kernels;
-} Variant;
-
-// The variants that this CPU can run, and then NULL.
-const Variant *minidnn_variant(int index);
-const Variant *minidnn_float64(void);
+// The variants that this CPU could run, with spaces between them. Not all need have been built.
+const char *minidnn_variants(void);
 void minidnn_run(const Plan *plan, int first_stage, int stop_stage, int threads);

@@ -184,6 +184,3 @@ KERNEL(sparse_grad_data, SparseArguments) {
         }
     }
 }
-
-#define SPARSE_KERNELS                                                                             \
-    NAMED(sparse_pack), NAMED(sparse_unpack), NAMED(sparse_grad_weights), NAMED(sparse_grad_data)

@@ -98,5 +98,3 @@ KERNEL(tally, TallyArguments) {
     for (ptrdiff_t at = 0; !a->health[STOPPED] && at < 2 * (ptrdiff_t)a->rows; at++)
         a->totals[at % 2] += a->scores[at];
 }
-
-#define UPDATE_KERNELS NAMED(inspect), NAMED(guard), NAMED(update), NAMED(blend), NAMED(tally)

@@ -1,6 +1,5 @@
 #if defined(__x86_64__)
-#define VARIANT avx2_variant
-#define VARIANT_NAME "avx2"
+#define VARIANT avx2
 #define TARGET "avx2,fma"
 #define USE_AVX2
 #define LANES 8

@@ -1,6 +1,5 @@
 #if defined(__x86_64__)
-#define VARIANT avx512_variant
-#define VARIANT_NAME "avx512"
+#define VARIANT avx512
 #define TARGET "avx512f,avx512dq,avx2,fma"
 #define USE_AVX512
 #define LANES 16

@@ -1,7 +1,6 @@
 // AVX-512's geometry lowered to AVX2, so that it can be tested without AVX-512. Slow.
 #if defined(__x86_64__) && defined(MINIDNN_WIDE)
-#define VARIANT wide_variant
-#define VARIANT_NAME "wide"
+#define VARIANT wide
 #define TARGET "avx2,fma"
 #define LANES 16
 #define REGISTERS 32

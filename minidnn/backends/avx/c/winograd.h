@@ -267,5 +267,3 @@ KERNEL(winograd_grad, WinogradGradArguments) {
         }
     }
 }
-
-#define WINOGRAD_KERNELS NAMED(winograd_pack), NAMED(winograd), NAMED(winograd_grad)

@@ -2,8 +2,8 @@
 //
 // A kernel of 3 gives 4x4 outputs per tile, and a kernel of 5 gives 2x2. With E_n the matrix that
 // evaluates a polynomial of n coefficients at the points, and S their scales:
-//     y = E_m' [(S E_k w E_k' S) * (B x B')] E_m        dw = E_k' S [(B x B') * (E_m dy E_m')] S
-//     E_k
+//     y = E_m' [(S E_k w E_k' S) * (B x B')] E_m
+//     dw = E_k' S [(B x B') * (E_m dy E_m')] S E_k
 #pragma once
 
 #include "tile.h"
