@@ -143,10 +143,11 @@ class Engine:
         pool, runner = self._programs.borrow(
             key, lambda: self.lowering(count, training).forward_backward(), self.compile
         )
-        results = runner.run(feeds)
-        if training:
-            self.cursor.draws += 1
-            state.version += 1
+        try:
+            results = runner.run(feeds)
+        finally:
+            state.version += training  # Even a failed pass may have moved running statistics.
+        self.cursor.draws += training
         self._pending = _Pending(pool, runner, count, state.version, threading.get_ident())
         return [results[name].reshape(shape) for name, shape in self._outputs]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -47,6 +47,18 @@ class Call:
     def writes(self) -> list[Buffer]:
         return [buffer for path, buffer in pointers(self.fields) if path[0] in self.written]
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return self.reads + self.writes
+
+    @cached_property
+    def batched(self) -> bool:
+        return any(buffer.batched for buffer in self.buffers)
+
+    @property
+    def grouped(self) -> bool:
+        return self.batched and not self.whole
+
 
 Step = Call | ops.Host | ops.Pause
 
@@ -57,6 +69,13 @@ def pointers(fields: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Buffe
             yield (name,), value
         elif isinstance(value, dict):
             yield from (((name, *path), buffer) for path, buffer in pointers(value))
+
+
+def with_buffers(value: Any, change: Callable[[Buffer], Any]) -> Any:
+    """Fields with each buffer changed."""
+    if isinstance(value, dict):
+        return {name: with_buffers(item, change) for name, item in value.items()}
+    return change(value) if isinstance(value, Buffer) else value
 
 
 def divide_up(a: int, b: int) -> int:

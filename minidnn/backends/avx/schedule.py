@@ -11,10 +11,10 @@ from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minidnn import ops
-from minidnn.backends.avx.calls import Call, PerThread, Step, divide_up
+from minidnn.backends.avx.calls import Call, PerThread, Step, divide_up, with_buffers
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Space, Storage
 
@@ -69,18 +69,14 @@ class Schedule:
             stage.pass_size = self._pass_size(stage)
 
     def tasks(self, stage: Stage) -> Iterator[Task]:
-        size = self.group_size
-        starts = range(0, self.batch, size)
-        groups = [
-            (group, start, min(size, self.batch - start)) for group, start in enumerate(starts)
-        ]
+        starts = enumerate(range(0, self.batch, self.group_size))
+        groups = [(at, start, min(self.group_size, self.batch - start)) for at, start in starts]
         if stage.chain:
-            for group in groups:
-                yield Task(0, len(stage.chain), *group, stage.pass_size, 0, 1)
+            yield from (Task(0, len(stage.chain), *each, stage.pass_size, 0, 1) for each in groups)
         for index, call in enumerate(stage.others, len(stage.chain)):
-            everything = [(0, 0, self.batch if _is_batched(call) else 1)]
+            everything = [(0, 0, self.batch if call.batched else 1)]
             parts = self._parts(call)
-            for group in groups if _is_grouped(call) else everything:
+            for group in groups if call.grouped else everything:
                 yield from (Task(index, 1, *group, group[2], part, parts) for part in range(parts))
 
     def is_worth_sharing(self, stage: Stage) -> bool:
@@ -88,12 +84,12 @@ class Schedule:
         return is_cut or sum(map(self._cycles, stage.calls)) >= 2 * self.tuning.part_cycles
 
     def _cycles(self, call: Call) -> float:
-        return call.cycles * (self.batch if _is_batched(call) else 1)
+        return call.cycles * (self.batch if call.batched else 1)
 
     def _parts(self, call: Call) -> int:
         """Into how many tasks a call is cut: for each group, if it runs on groups of samples."""
         tuning = self.tuning
-        if not _is_grouped(call):
+        if not call.grouped:
             worthwhile = int(self._cycles(call) // tuning.part_cycles)
             return max(min(worthwhile, call.parts, tuning.groups), 1)
         worthwhile = self._parts_of_lone_sample(call) if self.batch == 1 else self._parts_each(call)
@@ -101,14 +97,14 @@ class Schedule:
         return max(parts - parts % 2, 1)  # An even number, so that two threads finish together.
 
     def _parts_of_lone_sample(self, call: Call) -> int:
-        buffers, tuning = call.reads + call.writes, self.tuning
-        touched = sum(item.nbytes for item in buffers if item.batched or _is_weights(item))
+        tuning = self.tuning
+        touched = sum(item.nbytes for item in call.buffers if item.batched or _is_weights(item))
         cost = call.cycles + tuning.fetch_cycles_per_byte * touched
         return max(int(cost // tuning.part_cycles), 2) if cost >= tuning.halved_cycles else 1
 
     def _parts_each(self, call: Call) -> int:
         """For each of several samples, whose values would then cross between cores."""
-        moved = sum(item.storage.nbytes for item in call.reads + call.writes if item.batched)
+        moved = sum(item.storage.nbytes for item in call.buffers if item.batched)
         gain = call.cycles - self.tuning.crossing_cycles_per_byte * moved / self.batch
         return int(gain // self.tuning.chain_part_cycles)
 
@@ -122,7 +118,7 @@ class Schedule:
                 stages.append(Stage(host=step))
                 after_python = latest_chain = len(stages)
                 continue
-            chained = _is_grouped(step) and self._parts(step) == 1
+            chained = step.grouped and self._parts(step) == 1
             index = history.add(step, chained, earliest=latest_chain if chained else after_python)
             if index == len(stages):
                 stages.append(Stage())
@@ -144,7 +140,7 @@ class Schedule:
                 for call in stage.chain
                 if call.cheap and call.writes[0].storage.space is Space.TEMPORARY
             }
-            stage.chain = _Recomputation(makers).of(stage.chain)
+            stage.chain = _recomputing(stage.chain, makers)
             makers.update(made)
 
     def _local_storages(self) -> set[Storage]:
@@ -161,7 +157,7 @@ class Schedule:
         """More samples at once share the cost of fetching the weights; fewer stay in cache."""
         storages = replace(stage, others=[]).storages()
         per_sample = sum(item.nbytes for item in storages if item.batched) // self.batch
-        buffers = {item for call in stage.chain for item in call.reads + call.writes}
+        buffers = {item for call in stage.chain for item in call.buffers}
         weights = sum(item.nbytes for item in buffers if _is_weights(item))
         fitting = max(self.tuning.pass_bytes, 2 * weights) // max(per_sample, 1)
         passes = divide_up(self.group_size, max(fitting, 1))
@@ -202,47 +198,27 @@ class _History:
         return stage
 
 
-class _Recomputation:
-    def __init__(self, makers: dict[Storage, Call]) -> None:
-        self.makers = makers
-        self.twins: dict[Storage, Storage] = {}
-        self.chain: list[Call] = []
+def _recomputing(chain: list[Call], makers: dict[Storage, Call]) -> list[Call]:
+    """The chain, with each of `makers` repeated into a twin storage just before it is needed."""
+    twins: dict[Storage, Storage] = {}
 
-    def of(self, chain: list[Call]) -> list[Call]:
-        for call in chain:
-            self._append(call)
-        return self.chain
+    def redirected(buffer: Buffer) -> Buffer:
+        return replace(buffer, storage=twins[buffer.storage]) if buffer.storage in twins else buffer
 
-    def _append(self, call: Call) -> None:
+    def with_makers(call: Call) -> Iterator[Call]:
         for storage in (buffer.storage for buffer in call.reads):
-            if storage in self.makers and storage not in self.twins:
-                self.twins[storage] = replace(storage)
-                self._append(self.makers[storage])
-        if any(buffer.storage in self.twins for buffer in call.reads + call.writes):
-            call = replace(call, fields=self._redirected(call.fields))
-        self.chain.append(call)
+            if storage in makers and storage not in twins:
+                twins[storage] = replace(storage)
+                yield from with_makers(makers[storage])
+        reads_twin = any(buffer.storage in twins for buffer in call.buffers)
+        yield replace(call, fields=with_buffers(call.fields, redirected)) if reads_twin else call
 
-    def _redirected(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: self._redirected(item) for name, item in value.items()}
-        if isinstance(value, Buffer) and value.storage in self.twins:
-            return replace(value, storage=self.twins[value.storage])
-        return value
-
-
-def _is_batched(call: Call) -> bool:
-    return any(buffer.batched for buffer in call.reads + call.writes)
-
-
-def _is_grouped(call: Call) -> bool:
-    return not call.whole and _is_batched(call)
+    return [each for call in chain for each in with_makers(call)]
 
 
 def _is_weights(buffer: Buffer) -> bool:
-    storage = buffer.storage
-    return (
-        not storage.batched and storage.space is Space.TEMPORARY and type(storage) is not PerThread
-    )
+    is_temporary = buffer.storage.space is Space.TEMPORARY
+    return is_temporary and not buffer.batched and not isinstance(buffer.storage, PerThread)
 
 
 def _span(buffer: Buffer) -> tuple[int, int]:
@@ -261,7 +237,7 @@ def _split_setup(steps: Sequence[Step]) -> tuple[list[Call], list[Step]]:
         reads, writes = ({item.storage for item in items} for items in (step.reads, step.writes))
         if (
             isinstance(step, Call)
-            and not _is_batched(step)
+            and not step.batched
             and not (reads | writes) & unsettled
             and all(item.space in (Space.CONSTANT, Space.STATE, Space.TEMPORARY) for item in reads)
             and all(item.space is Space.TEMPORARY and writers[item] == 1 for item in writes)

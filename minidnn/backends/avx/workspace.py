@@ -129,13 +129,13 @@ class Workspace:
     def _place_locals(self) -> None:
         """After the rest of the block comes a part for each thread, which every stage reuses."""
         sizes: dict[Storage, int] = {}
-        per_thread = 0
+        local, batch, per_thread = self.schedule.local, self.schedule.batch, 0
         for stage in self.schedule.stages:
-            steps = [
-                {buffer.storage for buffer in call.reads + call.writes} & self.schedule.local
-                for call in stage.calls
-            ]
-            sizes.update({item: self._local_bytes(item, stage) for item in set().union(*steps)})
+            steps = [{item.storage for item in call.buffers} & local for call in stage.calls]
+            for item in set().union(*steps):
+                sizes[item] = (
+                    item.nbytes // batch * stage.pass_size if item.batched else item.nbytes
+                )
             placed, size = place(steps, sizes.__getitem__)
             self.offsets.update({item: self.block_bytes + at for item, at in placed.items()})
             per_thread = max(per_thread, size)
@@ -145,8 +145,3 @@ class Workspace:
         else:
             self._per_thread = dict.fromkeys(sizes, per_thread)
             self.block_bytes += per_thread * self.threads
-
-    def _local_bytes(self, storage: Storage, stage: Stage) -> int:
-        if storage.batched:
-            return storage.nbytes // self.schedule.batch * stage.pass_size
-        return storage.nbytes
