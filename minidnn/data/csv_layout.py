@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import dropwhile, islice
 
 from minidnn.data.assembly import image_shape
 from minidnn.data.csv_text import Row, TextTable, is_number
@@ -133,12 +133,11 @@ def _split_head(table: TextTable, head: list[Row]) -> tuple[list[str], list[Row]
         at = max(headers, key=lambda at: _header_score(head[at], width))
         return head[at].cells, head[at + 1 :]
     # With no header to mark the start, a row that is wide or has numbers is a sample, even broken.
-    titles = takewhile(lambda row: not (_is_wide(row, width) or _has_number(row)), head)
-    return [], head[len(list(titles)) :]
+    return [], list(dropwhile(lambda row: _is_title(row, width), head))
 
 
-def _has_number(row: Row) -> bool:
-    return any(map(is_number, row.cells))
+def _is_title(row: Row, width: int) -> bool:
+    return not (_is_wide(row, width) or any(map(is_number, row.cells)))
 
 
 def _could_be_header(row: Row, width: int) -> bool:

@@ -42,10 +42,6 @@ CLASS_NAMES = (
 )
 
 
-def _sample(options: Options) -> Part:
-    return npz.read([SAMPLE], options)
-
-
 def _fashion_mnist(options: Options) -> Part:
     files = [SYSTEM_FOLDER / name for name in CHECKSUMS]
     if not all(path.is_file() for path in files):
@@ -58,7 +54,7 @@ def _fashion_mnist(options: Options) -> Part:
 
 READERS: dict[str, Callable[[Options], Part]] = {
     "fashion-mnist": _fashion_mnist,
-    "fashion-mnist-sample": _sample,
+    "fashion-mnist-sample": lambda options: npz.read([SAMPLE], options),
 }
 
 

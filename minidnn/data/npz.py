@@ -47,8 +47,6 @@ def _read_archive(archive: _Archive) -> Part:
         for key in keys
         if key not in name_keys and _words(key) & (_IMAGE_WORDS | _LABEL_WORDS)
     }
-    if not sample_keys:
-        raise _unknown_keys(archive.path, keys)
     train_keys, test_keys = choose_parts(sample_keys, str(archive.path))
     train = _read_pair(archive, train_keys)
     if test_keys:
@@ -66,7 +64,10 @@ def _read_pair(archive: _Archive, keys: list[str]) -> Part:
     labels = [key for key in keys if _words(key) & _LABEL_WORDS]
     images = [key for key in keys if key not in labels]
     if len(images) != 1 or len(labels) != 1:
-        raise _unknown_keys(archive.path, list(archive.members))
+        raise DataError(
+            f"{archive.path}: expected arrays named x and y, or x_train, y_train, x_test and "
+            f"y_test, found {listing(list(archive.members), limit=10)}"
+        )
     return archive.part(images[0], labels[0])
 
 
@@ -74,13 +75,6 @@ def _words(key: str) -> set[str]:
     """The words of a key; none if it describes the samples, as "image_ids" does."""
     found = set(words(key))
     return set() if found & {"id", "ids", "names", "paths", "shape", "size"} else found
-
-
-def _unknown_keys(path: Path, keys: list[str]) -> DataError:
-    return DataError(
-        f"{path}: expected arrays named x and y, or x_train, y_train, x_test and y_test, "
-        f"found {listing(keys, limit=10)}"
-    )
 
 
 class _Archive:

@@ -72,7 +72,7 @@ def choose_parts(items: Mapping[str, T], origin: str) -> tuple[list[T], list[T]]
     groups: dict[str | None, list[str]] = {}
     for name in items:
         groups.setdefault(role(name), []).append(name)
-    if len(groups) == 1:
+    if len(groups) <= 1:
         return list(items.values()), []
     train = groups.get("train") or groups.get(None)
     if not train:

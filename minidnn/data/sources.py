@@ -140,12 +140,9 @@ def _kind(path: Path, head: bytes) -> str | None:
         return "IDX"
     if csv_text.is_text(head) and not (is_cifar and b"\n" not in head):
         return "CSV"
-    return "CIFAR-10" if is_cifar else _kind_by_name(path) or _cut_cifar(head)
-
-
-def _cut_cifar(head: bytes) -> str | None:
-    """Cut or gzipped, a batch has no telling size. Several labels in a row must tell it."""
-    return "CIFAR-10" if cifar.could_begin(head) and len(head) > 2 * cifar.RECORD_BYTES else None
+    # Cut or gzipped, a batch has no telling size. Several labels in a row must tell it.
+    is_cut_cifar = cifar.could_begin(head) and len(head) > 2 * cifar.RECORD_BYTES
+    return "CIFAR-10" if is_cifar else _kind_by_name(path) or ("CIFAR-10" if is_cut_cifar else None)
 
 
 def _kind_by_name(path: Path) -> str | None:
