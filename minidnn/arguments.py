@@ -170,15 +170,23 @@ class Recorded(Configured):
 
 
 class Registry(dict[str, type]):
-    """The only classes that a model file can name."""
+    """The only classes that a model file can name, by that name.
+
+    Format 1's built-in classes and users' classes have their own names. Later built-in ones are
+    "nn.Name", since users' programs and files may already have a class called Name.
+    """
 
     def __init__(self, classes: Mapping[str, type] | None = None) -> None:
         super().__init__(classes or {})
         self._replaced: weakref.WeakSet[type] = weakref.WeakSet()
 
-    def holds(self, cls: type) -> bool:
-        """Whether it is registered, or was until another class took its name."""
-        return self.get(cls.__name__) is cls or cls in self._replaced
+    def add_built_in(self, *classes: type) -> None:
+        self.update({f"nn.{cls.__name__}": cls for cls in classes})
+
+    def name_of(self, cls: type) -> str | None:
+        """If it is registered, or was until another class took its name."""
+        names = (name for name in (cls.__name__, f"nn.{cls.__name__}") if self.get(name) is cls)
+        return next(names, cls.__name__ if cls in self._replaced else None)
 
     def register(self, cls: type, base: type) -> None:
         if not (isinstance(cls, type) and issubclass(cls, base)):

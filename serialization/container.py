@@ -16,7 +16,7 @@ from minidnn.errors import ModelFileError
 from minidnn.serialization import files, values
 
 MAGIC = b"\x89MDNN\r\n\x1a"
-VERSION = 1
+VERSION = 2
 MAX_FILE_BYTES = 1 << 34
 # The magic, the version, the length of the file, and the length of its msgpack part.
 HEADER = struct.Struct("<8sIQI")

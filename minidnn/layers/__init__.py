@@ -131,5 +131,8 @@ __all__ = [
     "Upsample2D",
     "ZeroPad2D",
 ]
-
 LAYERS.update({name: globals()[name] for name in __all__})
+
+# Model files name the layers above as they are, and those added below as "nn.Name".
+__all__ += []
+LAYERS.add_built_in(*(globals()[name] for name in __all__ if name not in LAYERS))

@@ -23,10 +23,11 @@ class Family(NamedTuple):
 
     def describe(self, instance: Any) -> dict[str, Any]:
         cls = type(instance)
-        if not self.registry.holds(cls):
+        name = self.registry.name_of(cls)
+        if name is None:
             name = getattr(instance, "__name__", cls.__name__)
             raise ModelFileError(f"the {self.noun} {name} is not registered: {self.remedy}")
-        return {"type": cls.__name__, "config": dict(instance.get_config())}
+        return {"type": name, "config": dict(instance.get_config())}
 
     def make(self, place: str, entry: dict[str, Any], **given: Any) -> Any:
         """The object that an entry describes. `given` are arguments stored outside its config."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from minidnn.errors import ModelFileError
@@ -22,17 +22,23 @@ def typed(place: str, value: Any, kind: type[_Kind]) -> _Kind:
     return value
 
 
-def record(place: str, value: Any, keys: Collection[str]) -> dict[str, Any]:
-    """A map with exactly these keys. Skipping an unknown one could lose part of the model."""
+def record(
+    place: str, value: Any, keys: Collection[str], optional: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """A map with these keys and no others. Skipping an unknown one could lose part of the model.
+
+    `optional` has the keys that may be absent, as in format 1, and what they then stand for.
+    """
+    optional = optional or {}
     for key in typed(place, value, dict):
-        if key not in keys:
+        if key not in keys and key not in optional:
             raise ModelFileError(
                 f"{place} has the unknown key {reprlib.repr(key)}, perhaps from a newer minidnn"
             )
     for key in keys:
         if key not in value:
             raise ModelFileError(f"{place} lacks the key {key!r}")
-    return dict(value)
+    return {**optional, **value}
 
 
 def listed(place: str, value: Any, least: int, most: int) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The document of format 1 as a snapshot. Nothing in it is trusted."""
+"""A model file's document as a snapshot. Nothing in it is trusted."""
 
 from __future__ import annotations
 

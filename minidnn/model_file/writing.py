@@ -1,4 +1,4 @@
-"""A snapshot as the document of format 1."""
+"""A snapshot as a model file's document."""
 
 from __future__ import annotations
 

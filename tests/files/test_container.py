@@ -177,7 +177,7 @@ MALFORMED = {
     "boolean 2": (sealed(array_of(b"b1", 1), b"\2"), "booleans"),
     "structure overruns": (sealed(b"\x01", structure_length=2), "overruns"),
     "version 0": (sealed(b"\x01", version=0), "no format version 0"),
-    "version 2": (sealed(b"\xc1", version=2, structure_length=99), "version 2 is newer.*upgrade"),
+    "version 3": (sealed(b"\xc1", version=3, structure_length=99), "version 3 is newer.*upgrade"),
     "not a map": (sealed(b"\x01"), "the model: expected a map"),
     "pickle": (b"\x80\x04cos\nsystem\n." * 9, "not a minidnn model file"),
 }

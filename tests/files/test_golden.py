@@ -92,7 +92,7 @@ def test_every_built_in_class_is_in_a_file():
     for family in (classes.LAYER, classes.LOSS, classes.OPTIMIZER, classes.SCHEDULE):
         registered = family.registry.items()
         needed |= {name for name, cls in registered if cls.__module__.startswith("minidnn.")}
-    assert needed == stored
+    assert {name for name in needed if not name.startswith("nn.")} == stored
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from support.model_files import X, Y, forged, same_weights, trained
 
 import minidnn as nn
 from minidnn import serialization
+from minidnn.arguments import Registry
 from minidnn.graph.layer import LAYERS
 from minidnn.model_file import limits
 from minidnn.training.losses import LOSSES
@@ -309,3 +310,12 @@ def test_a_bad_backend_is_not_blamed_on_the_file(path, choice, error):
     with pytest.raises(error) as caught:
         nn.load(path, choice)
     assert not isinstance(caught.value, nn.ModelFileError)
+
+
+def test_a_users_class_may_share_its_name_with_a_later_built_in():
+    built_in, users = (type("Huber", (nn.CustomLoss,), {}) for _ in range(2))
+    registry = Registry({"MSE": nn.MSE})
+    registry.add_built_in(built_in)
+    registry.register(users, nn.CustomLoss)
+    names = [registry.name_of(cls) for cls in (nn.MSE, built_in, users, nn.MAE)]
+    assert names == ["MSE", "nn.Huber", "Huber", None]

@@ -42,7 +42,7 @@ def trained(backend="numpy", **options):
     return net
 
 
-def sealed(structure, data=b"", version=1, structure_length=None):
+def sealed(structure, data=b"", version=2, structure_length=None):
     """A file with a right length and checksum around any content."""
     length = 24 + len(structure) + len(data) + 32
     claimed = len(structure) if structure_length is None else structure_length
