@@ -20,7 +20,13 @@ from minidnn.interop.onnx import from_onnx, to_onnx
 from minidnn.layers import *  # noqa: F403
 from minidnn.layers.custom import CustomLayer, register_layer
 from minidnn.network import Graph, Network, Sequential, load
-from minidnn.training.callbacks import Callback, CSVLogger, EarlyStopping, ModelCheckpoint
+from minidnn.training.callbacks import (
+    Callback,
+    CSVLogger,
+    EarlyStopping,
+    ModelCheckpoint,
+    ReduceLROnPlateau,
+)
 from minidnn.training.losses import (
     MAE,
     MSE,
@@ -62,6 +68,7 @@ __all__ = [
     "Network",
     "OneCycle",
     "RMSprop",
+    "ReduceLROnPlateau",
     "Sequential",
     "ShapeError",
     "SigmoidCrossEntropy",

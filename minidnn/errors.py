@@ -1,6 +1,10 @@
 """The errors that minidnn raises."""
 
 import importlib
+import inspect
+import traceback
+import warnings
+from itertools import takewhile
 from types import ModuleType
 
 
@@ -46,6 +50,20 @@ class OutOfMemoryError(BackendError, MemoryError):
 
 class MissingExtraError(MinidnnError, ImportError):
     """An optional dependency that is not installed."""
+
+
+def listing(names: list[str], limit: int = 6) -> str:
+    """Some names for a message."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(repr(name) for name in names[:limit]) + more
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called minidnn."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    ours = list(takewhile({"minidnn", "contextlib"}.__contains__, packages))
+    warnings.warn(message, stacklevel=len(ours) + 1)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

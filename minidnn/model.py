@@ -22,11 +22,12 @@ from minidnn.runtime.engine import Cursor, Engine
 from minidnn.runtime.initial_weights import initial_weights
 from minidnn.runtime.parameters import Parameters
 from minidnn.training.callbacks import Callback
+from minidnn.training.class_names import is_new_task, matched, names_of
 from minidnn.training.distributed import team_for
-from minidnn.training.fitting import Given, common_facts, sources
+from minidnn.training.fitting import Given, HeldOut, common_facts, sources
 from minidnn.training.loop import History, Loop
 from minidnn.training.optimizers import Optimizer
-from minidnn.training.samples import INITIAL_WEIGHTS
+from minidnn.training.samples import INITIAL_WEIGHTS, is_dataset
 from minidnn.training.snapshot import Snapshot
 from minidnn.training.trainer import Trainer, compiled
 
@@ -206,17 +207,43 @@ class Model:
         """How many epochs `fit` has finished."""
         return self._engine.cursor.epoch
 
-    def compile(self, optimizer: Any, loss: Any, *, loss_weights: Any = None) -> None:
-        """Choose the optimizer and the loss (one, or one per output). Optimizer state restarts."""
+    @property
+    def metrics(self) -> Any:
+        """Those given to `compile`; a list for each output, if there are several.
+
+        Assigning keeps the optimizer's state, so a loaded network can be given its functions back.
+        """
+        return _bare([list(own) for own in self._trainer.metrics]) if self._trainer else []
+
+    @metrics.setter
+    def metrics(self, metrics: Any) -> None:
+        def change() -> None:
+            trainer = compiled(self._trainer, "metrics")
+            trainer.set_metrics(metrics)
+            if not trainer.can_continue_epoch():
+                self._engine.cursor.restart_epoch()
+
+        self._gate.write(change, outside_fit="metrics")
+
+    def compile(
+        self, optimizer: Any, loss: Any, *, loss_weights: Any = None, metrics: Any = ()
+    ) -> None:
+        """Choose the optimizer and the loss (one, or one per output). Optimizer state restarts.
+
+        `metrics` are logged beside the loss, each over a whole epoch or data set: "accuracy",
+        "mae", "precision", "recall", "f1", "auc", "iou", "top5", or a function (outputs, targets)
+        of NumPy arrays. Scores are averaged over the classes; with one output channel, they are
+        the positive class's. Several outputs may each have a list.
+        """
         engine = self._engine
         trainer = Trainer(engine, optimizer, loss, 1.0 if loss_weights is None else loss_weights)
+        trainer.set_metrics(metrics)
 
         def restart() -> None:
             if self._trainer is not None:  # Until they are written, zeros take no memory.
                 for name in OPTIMIZER_ARENAS:
                     engine.parameters.write(engine.parameters.arenas[name], 0)
-            engine.cursor.step = 0
-            engine.cursor.restart_epoch()
+            engine.cursor.restart_optimizer()
             self._trainer = trainer
 
         self._gate.write(restart, outside_fit="compile")
@@ -237,29 +264,33 @@ class Model:
         sample_weight: Any = None,
         class_weight: Any = None,
         comm: Any = None,
+        stratify: bool = False,
     ) -> History:
         """Train `epochs` more epochs on arrays, a data set, or a re-iterable of batches.
 
         Returns each logged value by epoch. An interrupted epoch over arrays is continued, and
         counts as the first. With `comm`, an MPI communicator, its ranks share each batch.
+        `stratify` gives each class its share of `validation_split`. A data set's classes are
+        matched to `class_names` by name, and replace them if they have none in common.
         """
 
         def train() -> History:
             engine, team = self._engine, team_for(comm, self._engine)
             self.stop_training = False
-            seed = team.first(engine.cursor.seed)
+            seed, old_names = team.first((engine.cursor.seed, self.class_names))
+            adopts = is_new_task(x, old_names) and (is_dataset(x) or names_fit(self, names_of(x)))
+            names = names_of(x) if adopts else old_names
             with team.agreeing() as facts:
                 trainer = compiled(self._trainer, "fit")
                 trainer.check_augmentation()
                 given = Given(x, y, batch_size, shuffle, sample_weight, class_weight)
-                data = sources(trainer, given, validation_data, validation_split, seed)
+                held_out = HeldOut(validation_data, validation_split, stratify)
+                data = sources(trainer, given, held_out, names, seed)
                 loop = Loop(self, trainer, team, *data, epochs, callbacks, verbose)
                 if team.size > 1:
                     facts.update(common_facts(trainer, *data), epochs=loop.epochs)
-            names, old_draws = getattr(x, "class_names", None), engine.cursor.draws
-            old_names = self.class_names
-            if names_fit(self, names):
-                self.class_names = names
+            old_draws = engine.cursor.draws
+            self.class_names = names if names_fit(self, names) else None
             try:
                 return loop.run()
             finally:
@@ -278,8 +309,9 @@ class Model:
 
     @enough_memory("evaluate")
     def evaluate(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
-        """The loss, and the accuracy or for regression the mean absolute error."""
+        """The loss, the accuracy or for regression the mean absolute error, and the metrics."""
         trainer = compiled(self._trainer, "evaluate")
+        x = matched(x, self.class_names) if y is None else x
         return trainer.evaluate(trainer.source(x, y, sample_weight))
 
     def __repr__(self) -> str:
@@ -309,6 +341,7 @@ class Model:
                 ],
                 class_names=self.class_names,
                 metadata=copy.copy(self.metadata),
+                metrics=[list(own) for own in trainer.metrics] if trainer else (),
             )
 
         return self._gate.read(take)
@@ -321,11 +354,14 @@ class Model:
             inputs, outputs, backend, seed, snapshot.dtype, snapshot.data_format, snapshot.weights
         )
         if snapshot.optimizer is not None:
-            self.compile(snapshot.optimizer, snapshot.losses, loss_weights=snapshot.loss_weights)
+            options = {"loss_weights": snapshot.loss_weights, "metrics": snapshot.metrics}
+            self.compile(snapshot.optimizer, snapshot.losses, **options)
         parameters = self._engine.parameters
         for name, values in zip(OPTIMIZER_ARENAS, snapshot.moments, strict=False):
             parameters.write(parameters.arenas[name], values)
         self._engine.cursor = snapshot.cursor
+        if self._trainer and snapshot.cursor.batch and not self._trainer.can_continue_epoch():
+            raise ShapeError("what the metrics have gathered in this epoch does not fit them")
         self.class_names, self.metadata = snapshot.class_names, snapshot.metadata
         return self
 

@@ -14,7 +14,7 @@ from minidnn.backends.registry import get_backend
 from minidnn.buffers import Shape
 from minidnn.classify import Prediction, classify
 from minidnn.diagnostics.receptive_field import receptive_field
-from minidnn.diagnostics.reports import profile, summary
+from minidnn.diagnostics.reports import html_summary, profile, summary
 from minidnn.errors import ArgumentError, BackendError
 from minidnn.graph.layer import Input, Layer, Tensor, as_tensors, is_built, label
 from minidnn.graph.topology import channels_last, default_data_format
@@ -35,6 +35,10 @@ class Network(Model):
     def summary(self) -> None:
         """Print layers, shapes, parameter counts and multiply-adds per sample."""
         print(summary(self))
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return html_summary(self)
 
     def profile(self, x: Any, y: Any = None) -> None:
         """Print time, GFLOP/s and kernels per layer: of a training step, or without `y` predict."""
@@ -65,6 +69,8 @@ class Network(Model):
             channels_last(arguments.integers("with_input_shape", "shape", item), self.data_format)
             for item in as_list("shape", shape, [1] * len(self._engine.input_shapes))
         ]
+        if snapshot.cursor.seen:  # What its metrics have gathered is of the old size.
+            snapshot.cursor.restart_epoch()
         blueprint = snapshot.blueprint._replace(input_shapes=shapes)
         resized = snapshot._replace(blueprint=blueprint, metadata=copy.deepcopy(self.metadata))
         return restore(resized, self._engine.parameters.backend)

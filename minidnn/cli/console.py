@@ -10,8 +10,8 @@ from typing import Any
 
 from minidnn.diagnostics.reports import format_table
 from minidnn.errors import MinidnnError
-from minidnn.plot.text import printable
 from minidnn.recipes.wording import Voice
+from minidnn.serialization.text import printable
 
 # What a user or the machine can cause. Anything else is our fault, and keeps its traceback.
 EXPECTED_ERRORS = (MinidnnError, OSError, MemoryError)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,10 +15,10 @@ import minidnn as nn
 from minidnn import plot
 from minidnn.cli import console
 from minidnn.errors import ArgumentError, import_extra
-from minidnn.plot.text import spreadsheet_cell
 from minidnn.recipes.record import Record
 from minidnn.recipes.scores import Scores
 from minidnn.serialization import atomic_write, check_writable
+from minidnn.serialization.text import csv_bytes
 from minidnn.training.loop import History
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ def write(folder: str, net: nn.Network, scores: Scores) -> None:
     history = record.history if record else {}
     atomic_write(os.path.join(folder, "graph.dot"), plot.to_dot(net).encode())
     for name, rows in _tables(history, scores):
-        atomic_write(os.path.join(folder, f"{name}.csv"), _csv(rows))
+        atomic_write(os.path.join(folder, f"{name}.csv"), csv_bytes(rows))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for name, figure in _figures(net, history, scores):
@@ -87,9 +86,3 @@ def _tables(history: History, scores: Scores) -> Iterator[tuple[str, list[Sequen
         if scores.predicted[row] != data.y[row]
     ]
     yield "mistakes", [["image", "true class", "predicted", "probability"], *mistakes]
-
-
-def _csv(rows: Iterable[Sequence[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows([spreadsheet_cell(str(cell)) for cell in row] for row in rows)
-    return text.getvalue().encode()

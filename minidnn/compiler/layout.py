@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -43,15 +44,18 @@ class Layout:
     def all_slots(self) -> list[Slot]:
         return [slot for slots in self.slots.values() for slot in slots]
 
-    def trainable(self, trainable: bool = True) -> list[Slot]:
-        """The weights of trainable layers, or else of frozen ones, but no statistics."""
-        chosen = (slots for layer, slots in self.slots.items() if layer.trainable == trainable)
-        return [slot for slots in chosen for slot in slots if slot.buffer.storage.name == "weights"]
+    def trainable(self) -> list[Slot]:
+        return self._weights(layer for layer in self.slots if layer.trainable)
 
-    def runs(self, trainable: bool) -> list[Buffer]:
-        """The same, with neighbours joined."""
+    def _weights(self, layers: Iterable[Layer]) -> list[Slot]:
+        """Without statistics."""
+        slots = (slot for layer in layers for slot in self.slots[layer])
+        return [slot for slot in slots if slot.buffer.storage.name == "weights"]
+
+    def runs(self, layers: Iterable[Layer]) -> list[Buffer]:
+        """The weights of these layers, with neighbours joined."""
         runs: list[Buffer] = []
-        for _, part in self.trainable(trainable):
+        for _, part in self._weights(layers):
             start = runs.pop().offset if runs and runs[-1].stop == part.offset else part.offset
             runs.append(self.arenas["weights"].part(start, (part.stop - start,)))
         return runs

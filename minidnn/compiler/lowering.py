@@ -1,11 +1,12 @@
 """The four programs of a network: predict, forward then backward, evaluate, and train.
 
 Feeds are named x0, x1, ... for inputs, dy0, ... for output gradients, and target0, weights0 and
-scale0, ... for losses; `random` and `rates` are described in ops.py.
+scale0, ... for losses; `random`, and rates0, ... for each cohort, are described in ops.py.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -97,31 +98,47 @@ class Lowering:
         heads: Sequence[Head],
         rule: ops.Rule,
         clip_norm: float | None,
-        ranks: Exchange | None = None,
+        ranks: Exchange | None,
+        cohorts: Sequence[int | None],
     ) -> ops.Program:
+        """`cohorts` numbers the trained layers: equally, if they have had equally many updates."""
         tape, arenas = self.tape, self.layout.arenas
         forward = list(tape.ops)
         scores = self._score(heads)
         self._backward(forward)
-        for frozen in self.layout.runs(trainable=False):  # The guard reads the whole arena.
-            tape.emit(ops.Fill(self.layout.beside("gradients", frozen)))
+        frozen = [layer for layer in self.topology.layers if not layer.trainable]
+        for weights in self.layout.runs(frozen):  # The guard reads the whole arena.
+            tape.emit(ops.Fill(self.layout.beside("gradients", weights)))
         if ranks is not None:
             scores = self._exchange(ranks, scores)
 
         factor = None if clip_norm is None else Buffer.new(Space.TEMPORARY, (1,), tape.dtype)
         tape.emit(ops.Guard(arenas["gradients"], scores, self.health, factor, clip_norm or 0.0))
-        rates = Buffer.new(Space.INPUT, (3,), tape.dtype, name="rates")
-        for weights in self.layout.runs(trainable=True):
-            gradients, first, second = (
-                self.layout.beside(arena, weights) for arena in ("gradients", *OPTIMIZER_ARENAS)
-            )
-            tape.emit(
-                ops.Update(rule, gradients, factor, rates, weights, first, second, self.health)
-            )
+        self._update(rule, factor, cohorts)
         self._blend_statistics()
         for index, head_scores in enumerate(scores):
             tape.emit(ops.Tally(head_scores, self.health, arenas["totals"].part(2 * index, (2,))))
         return tape.finish()
+
+    def reveal(self, outputs: Sequence[int]) -> None:
+        """Have the program also return these outputs, channels last, as y0, ..."""
+        for index in outputs:
+            self.tape.output(f"y{index}", self.outputs[index])
+
+    def _update(self, rule: ops.Rule, factor: Buffer | None, cohorts: Sequence[int | None]) -> None:
+        layout, members = self.layout, defaultdict(list)
+        for cohort, layer in zip(cohorts, self.topology.layers, strict=True):
+            if cohort is not None:
+                members[cohort].append(layer)
+        for cohort, layers in members.items():
+            rates = Buffer.new(Space.INPUT, (3,), self.tape.dtype, name=f"rates{cohort}")
+            for weights in layout.runs(layers):
+                gradients, first, second = (
+                    layout.beside(arena, weights) for arena in ("gradients", *OPTIMIZER_ARENAS)
+                )
+                self.tape.emit(
+                    ops.Update(rule, gradients, factor, rates, weights, first, second, self.health)
+                )
 
     def _channels_moved(self, x: Buffer, shift: int) -> Buffer:
         """For a channels-first network: -1 moves them to the end, and 1 back to the front."""

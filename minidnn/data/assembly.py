@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from minidnn.data import storage
 from minidnn.data.dataset import Dataset
 from minidnn.data.images import conform
-from minidnn.data.parts import Options, Part, listing
-from minidnn.errors import DataError, ShapeError
+from minidnn.data.parts import Options, Part
+from minidnn.errors import DataError, ShapeError, listing
 
 
 def assemble(train: Part, options: Options) -> Dataset:

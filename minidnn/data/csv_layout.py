@@ -10,8 +10,8 @@ from itertools import dropwhile, islice
 
 from minidnn.data.assembly import image_shape
 from minidnn.data.csv_text import Row, TextTable, is_number
-from minidnn.data.parts import Options, listing, warn
-from minidnn.errors import DataError
+from minidnn.data.parts import Options
+from minidnn.errors import DataError, listing, warn
 
 # In order of preference.
 _LABEL_NAMES = (

@@ -11,8 +11,8 @@ import numpy as np
 
 from minidnn.data import decoding, storage
 from minidnn.data.images import read_image
-from minidnn.data.parts import Options, Part, choose_parts, listing, role
-from minidnn.errors import DataError
+from minidnn.data.parts import Options, Part, choose_parts, role
+from minidnn.errors import DataError, listing
 
 DEFAULT_SIDE = 64
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minidnn.data import storage
-from minidnn.data.parts import Options, Part, listing, role
-from minidnn.errors import DataError
+from minidnn.data.parts import Options, Part, role
+from minidnn.errors import DataError, listing
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -18,8 +18,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from minidnn.data import storage
-from minidnn.data.parts import Options, Part, choose_parts, listing, words
-from minidnn.errors import DataError
+from minidnn.data.parts import Options, Part, choose_parts, words
+from minidnn.errors import DataError, listing
 
 _IMAGE_WORDS = {"x", "image", "images", "imgs", "data", "inputs", "features", "pixels"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 import sys
-import traceback
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from minidnn.errors import DataError
+from minidnn.errors import DataError, listing, warn
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -82,16 +79,3 @@ def choose_parts(items: Mapping[str, T], origin: str) -> tuple[list[T], list[T]]
     if unused:
         warn(f"{origin}: read {listing(train + test)}, and left out {listing(unused)}")
     return [items[name] for name in train], [items[name] for name in test]
-
-
-def listing(names: list[str], limit: int = 6) -> str:
-    """Some names for a message."""
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(repr(name) for name in names[:limit]) + more
-
-
-def warn(message: str) -> None:
-    """Warn at the line that called `load`."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    inside = sum(frame.f_globals.get("__package__") == __package__ for frame, _ in frames)
-    warnings.warn(message, stacklevel=inside + 1)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from minidnn.data import cifar, csv_table, csv_text, decoding, folders, idx, named, npz, storage
-from minidnn.data.parts import Options, Part, choose_parts, listing, role, warn
-from minidnn.errors import DataError
+from minidnn.data.parts import Options, Part, choose_parts, role
+from minidnn.errors import DataError, listing, warn
 
 _HEAD_BYTES = 1 << 14
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import math
 import statistics
 from collections import Counter, defaultdict
@@ -13,13 +14,15 @@ from minidnn.errors import DataError
 from minidnn.graph.layer import Layer
 from minidnn.model import Model, engine_of, trainer_of
 from minidnn.runtime.arrays import as_batches
+from minidnn.serialization.text import printable
 
 PROFILE_RUNS = 9
+SUMMARY_ALIGN = "<<<>>"
 
 
 def format_table(rows: Sequence[Sequence[Any]], align: str) -> str:
     """The first row is the header. `align` has "<" or ">" for each column."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
+    cells = [list(map(_shown, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("  ".join(map("{:{}{}}".format, row, align, widths)).rstrip() for row in cells)
@@ -42,6 +45,39 @@ def parameter_count(net: Model, layer: Layer) -> int:
 
 
 def summary(net: Model) -> str:
+    rows, totals = _summary(net)
+    return f"{format_table(rows, SUMMARY_ALIGN)}\n{totals}"
+
+
+def html_summary(net: Model) -> str:
+    (header, *rows), totals = _summary(net)
+
+    def line(tag: str, row: Sequence[Any]) -> str:
+        sides = ("left" if align == "<" else "right" for align in SUMMARY_ALIGN)
+        cells = (
+            f'<{tag} style="text-align: {side}">{_html(_shown(cell))}</{tag}>'
+            for side, cell in zip(sides, row, strict=True)
+        )
+        return f"<tr>{''.join(cells)}</tr>\n"
+
+    # These classes keep a notebook from typesetting a name with dollar signs as mathematics.
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore">\n<thead>{line("th", header)}</thead>\n'
+        f"<tbody>{''.join(line('td', row) for row in rows)}</tbody>\n"
+        f"</table>\n<p>{_html(totals)}</p>"
+    )
+
+
+def _html(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _shown(cell: Any) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else str(cell)
+
+
+def _summary(net: Model) -> tuple[list[Sequence[Any]], str]:
+    """The table, and a line of totals."""
     engine = engine_of(net)
     topology, parameters = engine.topology, engine.parameters
     work = multiply_adds(engine.lowering(1).predict())
@@ -54,8 +90,8 @@ def summary(net: Model) -> str:
         rows.append((layer.name, kind, layer.output.shape, count, work[layer.name or ""]))
         total += count
     trainable = sum(slot.buffer.size for slot in engine.layout.trainable())
-    return (
-        f"{format_table(rows, '<<<>>')}\n{total:,} parameters ({trainable:,} trainable), "
+    return rows, (
+        f"{total:,} parameters ({trainable:,} trainable), "
         f"{work.total():,} multiply-adds per sample, on {parameters.backend.name}"
     )
 

@@ -15,9 +15,10 @@ from minidnn.graph.layer import Layer, Weight, label
 from minidnn.graph.topology import DATA_FORMATS, Blueprint, Topology
 from minidnn.model_file import fields, limits
 from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
-from minidnn.model_file.writing import PREPROCESSING
+from minidnn.model_file.writing import COUNTERS, PREPROCESSING
 from minidnn.runtime.engine import Cursor
 from minidnn.training.losses import Loss
+from minidnn.training.metrics import FUNCTION_PARTS, PARTS, Seen
 from minidnn.training.optimizers import Optimizer
 from minidnn.training.snapshot import Snapshot
 from minidnn.training.trainer import SUMS
@@ -26,7 +27,6 @@ Entry = dict[str, Any]
 _OBJECT_KEYS = ("type", "config")
 _LAYER_KEYS = (*_OBJECT_KEYS, "links", "name", "trainable", "backend", "weights", "moments")
 _TRAINING_KEYS = ("optimizer", "schedule", "losses", "loss_weights")
-_COUNTERS = ("seed", "draws", "step", "epoch", "batch")
 _KEYS = (
     *("kind", "dtype", "data_format", "inputs", "layers", "uses", "outputs"),
     *("training", "cursor", "class_names", "preprocessing", "metadata"),
@@ -40,11 +40,13 @@ def from_document(document: Any) -> Snapshot:
     data_format = fields.choice("data_format", document["data_format"], DATA_FORMATS)
     fields.choice("preprocessing", document["preprocessing"], (PREPROCESSING,))
     entries = [
-        fields.record(f"layers[{index}]", entry, _LAYER_KEYS)
+        fields.record(f"layers[{index}]", entry, _LAYER_KEYS, {"missed": 0})
         for index, entry in enumerate(_listed(document, "layers", least=0))
     ]
     blueprint = _blueprint(document, entries, sequential)
-    optimizer, losses, loss_weights = _training(document["training"], len(blueprint.outputs))
+    optimizer, losses, loss_weights, metrics = _training(
+        document["training"], len(blueprint.outputs)
+    )
     cursor = _cursor(document["cursor"], len(losses))
     names = document["class_names"]
     for name in [] if names is None else fields.typed("class_names", names, list):
@@ -52,7 +54,13 @@ def from_document(document: Any) -> Snapshot:
     metadata = fields.typed("metadata", document["metadata"], dict)
 
     topology = limits.bounded_topology(blueprint, data_format)
-    weights, moments = _state(topology, dict(zip(blueprint.layers, entries, strict=True)), dtype)
+    by_layer = dict(zip(blueprint.layers, entries, strict=True))
+    weights, moments = _state(topology, by_layer, dtype)
+    missed = [
+        fields.integer(f"{label(layer)} missed", by_layer[layer]["missed"], 0, cursor.step)
+        for layer in topology.layers
+    ]
+    cursor.missed = missed if any(missed) else []
     if moments and not cursor.step:
         raise ModelFileError("it has optimizer moments, but cursor.step is 0")
     return Snapshot(
@@ -68,6 +76,7 @@ def from_document(document: Any) -> Snapshot:
         moments=moments,
         class_names=names,
         metadata=copy.deepcopy(metadata),  # Its arrays become writable, and let go of the file.
+        metrics=metrics,
     )
 
 
@@ -201,10 +210,12 @@ def _check_moments(place: str, pair: Any, spec: Weight, dtype: str) -> None:
 # Training.
 
 
-def _training(value: Any, outputs: int) -> tuple[Optimizer | None, list[Loss], list[float]]:
+def _training(
+    value: Any, outputs: int
+) -> tuple[Optimizer | None, list[Loss], list[float], list[list[str]]]:
     if value is None:
-        return None, [], []
-    entry, rate = fields.record("training", value, _TRAINING_KEYS), {}
+        return None, [], [], []
+    entry, rate = fields.record("training", value, _TRAINING_KEYS, {"metrics": [[]] * outputs}), {}
     if entry["schedule"] is not None:
         schedule = fields.record("schedule", entry["schedule"], _OBJECT_KEYS)
         rate["lr"] = SCHEDULE.make("schedule", schedule)
@@ -214,17 +225,36 @@ def _training(value: Any, outputs: int) -> tuple[Optimizer | None, list[Loss], l
         for loss in fields.listed("losses", entry["losses"], outputs, outputs)
     ]
     loss_weights = _floats("loss_weights", entry["loss_weights"], outputs)
-    return OPTIMIZER.make("optimizer", optimizer, **rate), losses, loss_weights
+    metrics = [
+        [fields.choice("a metric", name, PARTS) for name in fields.typed("metrics", own, list)]
+        for own in fields.listed("metrics", entry["metrics"], outputs, outputs)
+    ]
+    return OPTIMIZER.make("optimizer", optimizer, **rate), losses, loss_weights, metrics
 
 
 def _floats(place: str, value: Any, count: int) -> list[float]:
     return [fields.typed(place, item, float) for item in fields.listed(place, value, count, count)]
 
 
+def _by_text(place: str, value: Any) -> list[tuple[str, Any]]:
+    items = fields.typed(place, value, dict).items()
+    return [(fields.typed(f"a key of {place}", key, str), item) for key, item in items]
+
+
+def _seen(value: Any) -> Seen:
+    seen, known = {}, {*FUNCTION_PARTS}.union(*PARTS.values())
+    for part, array in _by_text("cursor.seen", value):
+        if type(array) is not np.ndarray or not array.ndim:
+            raise fields.refusal(f"cursor.seen {part!r:.40}", "an array", array)
+        seen[fields.choice("a key of cursor.seen", part, sorted(known))] = [array.copy()]
+    return seen
+
+
 def _cursor(value: Any, losses: int) -> Cursor:
-    entry = fields.record("cursor", value, (*_COUNTERS, "layout", "sums"))
+    optional: Entry = {"seen": [], "checkpoints": {}, "plateaus": {}}
+    entry = fields.record("cursor", value, (*COUNTERS, "layout", "sums"), optional)
     counters: Entry = {
-        key: fields.integer(f"cursor.{key}", entry[key], 0, limits.MAX_COUNTER) for key in _COUNTERS
+        key: fields.integer(f"cursor.{key}", entry[key], 0, limits.MAX_COUNTER) for key in COUNTERS
     }
     cursor = Cursor(**counters)
     if fields.typed("cursor.layout", entry["layout"], list):
@@ -242,6 +272,12 @@ def _cursor(value: Any, losses: int) -> Cursor:
             loss, _, *counts = cursor.sums[start : start + SUMS]
             if not (math.isfinite(loss) and all(0 <= count < math.inf for count in counts)):
                 raise fields.refusal("cursor.sums", "a finite loss and counts", cursor.sums)
+    if fields.typed("cursor.seen", entry["seen"], list):
+        cursor.seen = list(map(_seen, fields.listed("cursor.seen", entry["seen"], losses, losses)))
+    for key, best in _by_text("cursor.checkpoints", entry["checkpoints"]):
+        cursor.checkpoints[key] = fields.typed("cursor.checkpoints", best, float)
+    for key, plateau in _by_text("cursor.plateaus", entry["plateaus"]):
+        cursor.plateaus[key] = _floats("cursor.plateaus", plateau, 2)
     if cursor.step and not losses:
         raise ModelFileError(f"cursor.step is {cursor.step}, but there is no optimizer")
     return cursor

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from minidnn.buffers import Array
-from minidnn.errors import ModelFileError
+from minidnn.errors import ModelFileError, warn
 from minidnn.graph.layer import Layer, label
 from minidnn.layers.conv import ConvND
 from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
 from minidnn.model_file.limits import bounded_topology
+from minidnn.runtime.engine import Cursor
+from minidnn.training.metrics import joined, name_of
 from minidnn.training.snapshot import Snapshot
 
 # How `classify` fits an image to the input shape. Another rule would get another name.
 PREPROCESSING = "bilinear"
+COUNTERS = ("seed", "draws", "step", "epoch", "batch")
 
 
 def to_document(snapshot: Snapshot) -> dict[str, Any]:
@@ -33,7 +36,7 @@ def to_document(snapshot: Snapshot) -> dict[str, Any]:
         "uses": [[layer, list(reads)] for layer, reads in blueprint.uses],
         "outputs": list(blueprint.outputs),
         "training": None if snapshot.optimizer is None else _training(snapshot),
-        "cursor": dataclasses.asdict(snapshot.cursor),
+        "cursor": _cursor(snapshot.cursor),
         "class_names": snapshot.class_names,
         "preprocessing": PREPROCESSING,
         "metadata": snapshot.metadata,
@@ -62,7 +65,7 @@ def _states(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
     assert snapshot.weights is not None
     specs = bounded_topology(snapshot.blueprint, snapshot.data_format).weights
     remaining, start = iter(snapshot.weights), 0
-    for layer in snapshot.blueprint.layers:
+    for layer, missed in zip_longest(snapshot.blueprint.layers, snapshot.cursor.missed):
         weights = [next(remaining) for _ in specs[layer]]
         moments: list[list[Array | None]] = [[None, None] for _ in weights]
         for spec, weight, pair in zip(specs[layer], weights, moments, strict=True):
@@ -72,16 +75,34 @@ def _states(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
                     # By bits, so that a negative zero survives.
                     pair[index] = part.reshape(weight.shape) if part.view(np.uint8).any() else None
                 start += weight.size
-        yield {"weights": weights, "moments": moments}
+        yield {"weights": weights, "moments": moments} | _present(missed=missed)
 
 
 def _training(snapshot: Snapshot) -> dict[str, Any]:
     optimizer, schedule = OPTIMIZER.describe(snapshot.optimizer), None
     if callable(optimizer["config"]["lr"]):
         schedule = SCHEDULE.describe(optimizer["config"].pop("lr"))
+    names = [[item for item in own if isinstance(item, str)] for own in snapshot.metrics]
+    functions = {name_of(item): None for own in snapshot.metrics for item in own if callable(item)}
+    if functions:
+        warn(
+            f"a model file holds no code, so the metric {', '.join(functions)} is left out. "
+            "After loading, assign net.metrics to have it again"
+        )
     return {
         "optimizer": optimizer,
         "schedule": schedule,
         "losses": [LOSS.describe(loss) for loss in snapshot.losses],
         "loss_weights": snapshot.loss_weights,
-    }
+    } | _present(metrics=any(names) and names)
+
+
+def _cursor(cursor: Cursor) -> dict[str, Any]:
+    entry = {key: getattr(cursor, key) for key in (*COUNTERS, "layout", "sums")}
+    seen = [{part: joined(arrays) for part, arrays in own.items()} for own in cursor.seen]
+    return entry | _present(seen=seen, checkpoints=cursor.checkpoints, plateaus=cursor.plateaus)
+
+
+def _present(**optional: Any) -> dict[str, Any]:
+    """Optional keys are left out where they would say nothing."""
+    return {key: value for key, value in optional.items() if value}

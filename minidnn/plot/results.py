@@ -15,6 +15,8 @@ from minidnn.errors import ArgumentError, ShapeError
 from minidnn.network import Network
 from minidnn.plot.canvas import PLAIN, draw_image, new_figure
 from minidnn.plot.text import shortened
+from minidnn.training.class_names import matched
+from minidnn.training.samples import is_dataset
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -80,8 +82,14 @@ def confusion_matrix(counts: Any, class_names: Sequence[str] | None = None) -> F
     return figure
 
 
-def worst_mistakes(net: Network, x: Any, y: Any, *, count: int = 24) -> Figure:
-    """The images of `x` that the network puts in a wrong class with the most confidence."""
+def worst_mistakes(net: Network, x: Any, y: Any = None, *, count: int = 24) -> Figure:
+    """The images of `x` that the network puts in a wrong class with the most confidence.
+
+    A data set stands for `x` and `y`, and its classes are matched to the network's by name.
+    """
+    if y is None and is_dataset(x):
+        data = matched(x, net.class_names)
+        x, y = data.x, data.y
     count = arguments.integer("worst_mistakes", "count", count)
     names, labels = class_labels(net), np.asarray(y).reshape(-1)
     best = [(row.argmax(), row.max()) for rows in probabilities(net, x) for row in rows]

@@ -10,8 +10,7 @@ import numpy as np
 from minidnn.backends.registry import why_unusable
 from minidnn.classify import PIXEL_RANGE
 from minidnn.data import Dataset
-from minidnn.data.parts import listing
-from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.errors import ArgumentError, DataError, ShapeError, listing
 from minidnn.network import Network, load
 from minidnn.recipes import finetuning, models, pixels
 from minidnn.recipes.models import Settings
@@ -63,7 +62,8 @@ class _Recorder(Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         for name, value in logs.items():
-            self.record.history.setdefault(name, []).append(value)
+            if name != "lr":  # The options decide it, and a resumed record may not have it.
+                self.record.history.setdefault(name, []).append(value)
         self.record.store(self.network)
         if self.save and epoch + 1 < self.record.epochs:
             self.save(self.network)

@@ -8,9 +8,8 @@ import numpy as np
 
 from minidnn.classify import PIXEL_RANGE, class_labels, probabilities
 from minidnn.data import Dataset
-from minidnn.data.parts import listing
 from minidnn.data.split import fingerprint
-from minidnn.errors import DataError
+from minidnn.errors import DataError, listing
 from minidnn.network import Network
 from minidnn.recipes import pixels
 from minidnn.recipes.record import Record, digests, subset

@@ -37,10 +37,24 @@ class Cursor:
     epoch: int = 0  # Finished epochs.
     batch: int = 0  # Finished batches of the current epoch,
     layout: list[int] = field(default_factory=list)  # which has [samples, batch size, shuffled]
-    sums: list[float] = field(default_factory=list)  # and these running sums for its logs.
+    sums: list[float] = field(default_factory=list)  # and these running sums for its logs,
+    # and for each output, what its metrics have gathered.
+    seen: list[dict[str, list[Array]]] = field(default_factory=list, compare=False)
+    # For each layer, the updates that it missed while frozen. Empty stands for zeros.
+    missed: list[int] = field(default_factory=list)
+    # For callbacks, which are not saved: each checkpoint's best, each plateau's (best, epochs).
+    checkpoints: dict[str, float] = field(default_factory=dict)
+    plateaus: dict[str, list[float]] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Cursor(0)), **state)  # An older pickle has fewer fields.
+
+    def restart_optimizer(self) -> None:
+        self.step, self.missed, self.plateaus = 0, [], {}
+        self.restart_epoch()
 
     def restart_epoch(self) -> None:
-        self.batch, self.layout, self.sums = 0, [], []
+        self.batch, self.layout, self.sums, self.seen = 0, [], [], []
 
     def finish_epoch(self) -> None:
         self.epoch += 1

@@ -43,9 +43,9 @@ class Team:
         """Rank 0's value."""
         return value
 
-    def total(self, values: Array) -> Array:
-        """The sum of every rank's values."""
-        return values
+    def all(self, value: Any) -> list[Any]:
+        """Every rank's value, in order."""
+        return [value]
 
     def any(self, wish: bool) -> bool:
         """Whether any rank has the wish. Called between steps."""
@@ -84,8 +84,8 @@ class Ranks(Team):
     def first(self, value: Any) -> Any:
         return self._comm.bcast(value, root=0)
 
-    def total(self, values: Array) -> Array:
-        return np.asarray(np.sum(self._comm.allgather(values), axis=0))
+    def all(self, value: Any) -> list[Any]:
+        return list(self._comm.allgather(value))
 
     def any(self, wish: bool) -> bool:
         # As long as a step's message, which a rank with a longer stream would be sending now.

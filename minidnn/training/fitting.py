@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from minidnn import arguments
 from minidnn.errors import ArgumentError, DataError, ShapeError
+from minidnn.training.class_names import matched
 from minidnn.training.samples import Samples, ShuffledEpochs, Stream, is_dataset
 from minidnn.training.schedules import Schedule
 from minidnn.training.trainer import Trainer
@@ -23,27 +24,39 @@ class Given(NamedTuple):
     class_weight: Any
 
 
+class HeldOut(NamedTuple):
+    """Those that say what to validate on."""
+
+    data: Any
+    split: float
+    stratify: bool
+
+
 def sources(
-    trainer: Trainer, given: Given, validation_data: Any, split: float, seed: int
+    trainer: Trainer, given: Given, held: HeldOut, names: list[str] | None, seed: int
 ) -> tuple[ShuffledEpochs | Stream, Iterable[Samples] | None]:
-    """What to train on, and what to validate on."""
+    """What to train on, and what to validate on, with classes numbered as in `names`."""
     try:
-        validation = _validation_source(trainer, validation_data)
+        validation = _validation_source(trainer, matched(held.data, names))
     except (DataError, ShapeError) as error:  # Its "x" and "y" would blame the training data.
         raise type(error)(f"validation_data: {error}") from None
     batch_size = arguments.integer("fit", "batch_size", given.batch_size)
     shuffle = arguments.flag("fit", "shuffle", given.shuffle)
-    fraction = arguments.number("fit", "validation_split", split, least=0, below=1)
+    fraction = arguments.number("fit", "validation_split", held.split, least=0, below=1)
     if fraction and validation is not None:
         raise ArgumentError("fit: give validation_data or validation_split, not both")
-    if given.y is None and not is_dataset(given.x):
-        stream = Stream(trainer.engine, trainer.objectives, given.x, given.class_weight)
+    stratify = arguments.flag("fit", "stratify", held.stratify)
+    if stratify and not fraction:
+        raise ArgumentError("fit: stratify needs a validation_split")
+    x = matched(given.x, names) if given.y is None else given.x
+    if given.y is None and not is_dataset(x):
+        stream = Stream(trainer.engine, trainer.objectives, x, given.class_weight)
         if fraction or given.sample_weight is not None:
             raise ArgumentError("fit: validation_split and sample_weight need arrays, not a stream")
         return stream, validation
-    samples = trainer.samples(given.x, given.y, given.sample_weight)
+    samples = trainer.samples(x, given.y, given.sample_weight)
     if fraction:
-        samples, held_out = samples.split(fraction, seed)
+        samples, held_out = samples.split(fraction, seed, stratify)
         validation = [held_out]
     samples.weigh_classes(given.class_weight)
     return ShuffledEpochs(samples, batch_size, shuffle), validation
@@ -79,6 +92,7 @@ def common_facts(
         "the optimizer": (trainer.rule, optimizer.clip_norm),
         "the learning rate": repr(rate) if isinstance(rate, float | Schedule) else "a function",
         "the losses": ([type(loss).__name__ for loss in trainer.losses], trainer.loss_weights),
+        "the metrics": trainer.log_names(),
         "[samples, batch size, shuffle]": data.layout,
         "the number of batches": data.length,
         "the samples": identify([data.samples] if isinstance(data, ShuffledEpochs) else data),

@@ -8,12 +8,13 @@ from contextlib import closing, nullcontext
 from typing import Any
 
 from minidnn import arguments
-from minidnn.errors import ArgumentError, DivergenceError
-from minidnn.training.callbacks import FILE_WRITERS, Callback
+from minidnn.errors import DivergenceError, warn
+from minidnn.training.callbacks import Callbacks
 from minidnn.training.distributed import Ranks, StopRequested, Team
 from minidnn.training.interrupts import Shield
 from minidnn.training.progress import Progress
 from minidnn.training.samples import Batch, Samples, ShuffledEpochs, Stream
+from minidnn.training.schedules import ends_long_before
 from minidnn.training.trainer import Logs, Trainer
 
 History = dict[str, list[float]]
@@ -37,29 +38,18 @@ class Loop:
         for name, source in (("fit", data), ("validation_data", validation)):
             if isinstance(source, Stream):
                 source.check_repeatable(name, self.epochs)
-        callbacks = () if callbacks is None else callbacks
-        if not isinstance(callbacks, list | tuple) or not all(
-            isinstance(callback, Callback) for callback in callbacks
-        ):
-            raise ArgumentError(f"fit: callbacks must be a list of nn.Callback, got {callbacks!r}")
+        self.callbacks = Callbacks(callbacks, network, writes_files=team.rank == 0)
         if type(verbose) is not int or verbose not in (0, 1):
             arguments.flag("fit", "verbose", verbose)
         self.network, self.trainer, self.team = network, trainer, team
         self.ranks = team if isinstance(team, Ranks) else None
         self.data, self.validation = data, validation
-        self.callbacks = [
-            item for item in callbacks if team.rank == 0 or not isinstance(item, FILE_WRITERS)
-        ]
         self.verbose = verbose and team.rank == 0
         self.cursor, self.gate = trainer.engine.cursor, trainer.engine.parameters.gate
         self.shield = Shield(trainer.can_abandon_step)
-        self.watches_batches = any(
-            getattr(callback.on_batch_end, "__func__", None) is not Callback.on_batch_end
-            for callback in self.callbacks
-        )
         # The exchange between ranks waits for the backend anyway.
         asynchronous = trainer.engine.parameters.backend.asynchronous and not self.ranks
-        self.settles_each_step = self.watches_batches or not asynchronous
+        self.settles_each_step = self.callbacks.watch_batches or not asynchronous
 
     def run(self) -> History:
         """The caller holds `Gate.fit`."""
@@ -68,29 +58,43 @@ class Loop:
         names = self.trainer.log_names()
         if self.validation is not None:
             names += [f"val_{name}" for name in names]
-        history: History = {name: [] for name in names}
-        logs = dict.fromkeys(names, math.nan)
-        for callback in self.callbacks:
-            callback.network = self.network
+        history: History = {name: [] for name in (*names, "lr")}
+        logs = dict.fromkeys(history, math.nan)
         with self.team.agreeing():
-            self._notify("on_train_begin", logs)
+            self.callbacks.begin(logs)
 
         last = self.cursor.epoch + self.epochs
         with self.team.working(), self.shield.installed():
+            if self.data.length is not None:
+                self._check_schedule(self.epochs * self.data.length - self._done())
             while not self._stopping() and self.cursor.epoch < last:
-                epoch = self.cursor.epoch
-                self._notify("on_epoch_begin", epoch, {})
+                epoch, first_step = self.cursor.epoch, self.cursor.step
+                self.callbacks.notify("on_epoch_begin", epoch, {})
                 finished = self._epoch(f"epoch {epoch + 1}/{last}")
                 if finished is None:
                     break
-                logs = finished
-                for name in names:
-                    history[name].append(logs[name])
-                self._notify("on_epoch_end", epoch, logs)
-            self._notify("on_train_end", logs)
+                if self.data.length is None and not history["loss"]:
+                    self._check_schedule((self.epochs - 1) * (self.cursor.step - first_step))
+                logs = finished.copy()
+                self.callbacks.end_epoch(epoch, logs)
+                _append(history, finished | logs)
+            self.callbacks.notify("on_train_end", logs)
             # Processors of different kinds may have rounded the updates differently.
             self.team.follow_first(self.trainer.engine)
         return history
+
+    def _done(self) -> int:
+        """How many batches of this epoch an earlier `fit` has taken."""
+        layout = self.data.layout
+        return self.cursor.batch if layout and self.cursor.layout == layout else 0
+
+    def _check_schedule(self, steps_left: int) -> None:
+        rate, steps = self.trainer.optimizer.lr, self.cursor.step + steps_left
+        if self.epochs and self.team.rank == 0 and ends_long_before(rate, steps):
+            warn(
+                f"fit: the schedule {rate!r} has run its course long before this run ends, at "
+                f"step {steps:,}. A schedule counts steps (batches) since compile, not epochs"
+            )
 
     def _stopping(self) -> bool:
         stops = self.team.any(bool(self.network.stop_training))
@@ -100,32 +104,34 @@ class Loop:
 
     def _epoch(self, title: str) -> Logs | None:
         """Its logs, or None if it was stopped early."""
-        cursor, layout = self.cursor, self.data.layout
-        done = cursor.batch if layout and cursor.layout == layout else 0
+        cursor, done = self.cursor, self._done()
         progress = Progress(title, done, self.data.length) if self.verbose else None
         with closing(progress) if progress else nullcontext():
             if self._stopping() or not self._train(done, progress):
                 return None
             self._stopping()  # Also shows that no rank has more batches.
-            logs = self._logs()
+            logs = self.trainer.logs(cursor.sums, cursor.seen, whole=True)
             if self.validation is not None:
                 scores = self.trainer.evaluate(self.validation, self.team)
                 logs.update({f"val_{name}": value for name, value in scores.items()})
             self.gate.write(self.shield.cover, cursor.finish_epoch)
             if progress:
                 progress.show(logs)
-            return logs
+            rate = self.trainer.last_rate  # None if the last step was before loading.
+            return logs | {
+                "lr": self.trainer.rate(max(cursor.step - 1, 0)) if rate is None else rate
+            }
 
     def _train(self, done: int, progress: Progress | None) -> bool:
         """Take the steps of the epoch after the first `done`. Returns whether it got to the end."""
-        self.gate.write(self.trainer.start_sums, self.cursor.sums if done else [])
+        self.gate.write(self.shield.cover, self._start, done)
         try:
             for index, batch in enumerate(self.data.epoch(self.cursor, done, self.team), done):
                 self.gate.write(self.shield.cover, self._step, index, batch)
                 if progress:
                     progress.advance(self._logs)
-                if self.watches_batches:
-                    self._notify("on_batch_end", index, self._logs())
+                if self.callbacks.watch_batches:
+                    self.callbacks.notify("on_batch_end", index, self._logs())
                 if self.network.stop_training and not self.ranks:
                     return index + 1 == self.data.length
             return True
@@ -136,11 +142,19 @@ class Loop:
             if self.trainer.unsettled:
                 self.gate.write(self.shield.cover, self._settle)
 
+    def _start(self, done: int) -> None:
+        if not done and self.cursor.seen:  # Of an epoch that cannot be continued.
+            self.cursor.restart_epoch()
+        for meter, seen in zip(self.trainer.meters, self.cursor.seen, strict=False):
+            for part in seen.keys() - meter.parts:
+                del seen[part]  # Its metric is gone, so it would lack the batches to come.
+        self.trainer.start_sums(self.cursor.sums if done else [])
+
     def _step(self, index: int, batch: Batch) -> None:
         if self.ranks:
             # Votes to stop travel with the gradients, so they need no message of their own.
             self.ranks.announce(len(batch.share), batch.outline, bool(self.network.stop_training))
-        self.trainer.step(batch, self.ranks)
+        self.trainer.step(batch, self.ranks, self.trainer.metered)
         self.cursor.layout, self.cursor.batch = self.data.layout, index + 1
         if self.settles_each_step or index % STEPS_IN_FLIGHT == 0:
             self._settle()
@@ -153,8 +167,11 @@ class Loop:
             raise
 
     def _logs(self) -> Logs:
-        return self.trainer.logs(self.cursor.sums)
+        return self.trainer.logs(self.cursor.sums, self.cursor.seen)
 
-    def _notify(self, event: str, *details: Any) -> None:
-        for callback in self.callbacks:
-            getattr(callback, event)(*details)
+
+def _append(history: History, logs: Logs) -> None:
+    """A value that a callback logs only now and then is NaN in the other epochs."""
+    epochs = len(history["loss"])
+    for name in history | logs:
+        history.setdefault(name, [math.nan] * epochs).append(logs.get(name, math.nan))

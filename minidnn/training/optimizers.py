@@ -45,9 +45,8 @@ class Optimizer(arguments.Configured):
         rate = self.lr(step) if callable(self.lr) else self.lr
         return rate if type(rate) is float and 0 <= rate < 1e38 else self._number("lr", rate)
 
-    def _rates(self, step: int) -> tuple[float, float, float]:
-        """The Update op's `rates` after `step` earlier updates."""
-        rate = self._rate(step)
+    def _rates(self, rate: float, step: int) -> tuple[float, float, float]:
+        """The Update op's `rates`, for weights that have had `step` updates."""
         return rate, rate, 1.0
 
 
@@ -108,8 +107,8 @@ class Adam(Optimizer):
     def _formula(self) -> tuple[str, float, float, float]:
         return self._name, *self.betas, self.eps
 
-    def _rates(self, step: int) -> tuple[float, float, float]:
-        rate, (first, second) = self._rate(step), self.betas
+    def _rates(self, rate: float, step: int) -> tuple[float, float, float]:
+        first, second = self.betas
         return rate, rate / (1 - first ** (step + 1)), 1 / math.sqrt(1 - second ** (step + 1))
 
 
@@ -182,8 +181,8 @@ class Adagrad(Optimizer):
     def _formula(self) -> tuple[str, float, float, float]:
         return "adagrad", 0.0, 0.0, self.eps
 
-    def _rate(self, step: int) -> float:
-        return super()._rate(step) / (1 + step * self.lr_decay)
+    def _rates(self, rate: float, step: int) -> tuple[float, float, float]:
+        return super()._rates(rate / (1 + step * self.lr_decay), step)
 
 
 class RMSprop(Optimizer):

@@ -29,6 +29,8 @@ class Batch(NamedTuple):
     heads: tuple[Head, ...]
     targets: list[TargetBatch]  # Of the global batch,
     share: range  # in which these are this rank's samples.
+    rows: slice | Array  # Where the global batch lies
+    given: list[Targets]  # in these.
 
     @property
     def outline(self) -> tuple[float, ...]:
@@ -49,6 +51,16 @@ def _holds_one_array(y: Any, count: int) -> bool:
 def _part_of(targets: TargetBatch, part: slice) -> TargetBatch:
     weights = None if targets.weights is None else targets.weights[part]
     return targets._replace(values=targets.values[part], weights=weights)
+
+
+def _shares(classes: Array, total: int) -> Array:
+    """Marks the first samples of each class, `total` in all, in proportion to its size."""
+    _, classes, sizes = np.unique(classes, return_inverse=True, return_counts=True)
+    shares, remainders = np.divmod(sizes * total, len(classes))
+    # The largest remainders round up, but last those that would leave a class nothing to train on.
+    shares[np.lexsort((-remainders, shares + 1 == sizes))[: total - shares.sum()]] += 1
+    places = classes.argsort(kind="stable").argsort() - (sizes.cumsum() - sizes)[classes]
+    return np.asarray(places < shares[classes])
 
 
 class Samples:
@@ -97,15 +109,18 @@ class Samples:
             self.targets = [copy.copy(self.targets[0])]
             self.targets[0].weigh_classes(class_weight, self.chosen)
 
-    def split(self, fraction: float, seed: int) -> tuple[Samples, Samples]:
-        """(the rest, a share of `fraction`): a function of the seed and the count alone."""
+    def split(self, fraction: float, seed: int, stratify: bool) -> tuple[Samples, Samples]:
+        """(the rest, a share of `fraction`): a function of the seed, and the count or classes."""
         held = round(self.count * fraction)
         if not 0 < held < self.count:
             raise DataError(
                 f"validation_split {fraction} of {self.count} samples leaves one part empty"
             )
         order = np.random.default_rng([seed, VALIDATION_SPLIT]).permutation(self.count)
-        return self._subset(order[held:]), self._subset(order[:held])
+        is_held = (
+            _shares(self._classes()[order], held) if stratify else np.arange(self.count) < held
+        )
+        return self._subset(order[~is_held]), self._subset(order[is_held])
 
     def batches(
         self, size: int, order: Array | None = None, skip: int = 0, team: Team = ALONE
@@ -118,17 +133,17 @@ class Samples:
             stop = min(start + size, self.count)
             rows = slice(start, stop) if order is None else order[start:stop]
             targets = [targets.batch(rows) for targets in self.targets]
-            share, own = range(stop - start), targets
+            share, own, own_rows = range(stop - start), targets, rows
             if team.size > 1:
                 share = team.share(stop - start)
                 # A program needs a sample, so a rank without any runs one that does not count.
                 part = slice(share.start, share.stop) if share else slice(0, 1)
-                rows = (np.arange(start, stop) if order is None else order[start:stop])[part]
+                own_rows = (np.arange(start, stop) if order is None else order[start:stop])[part]
                 own = [_part_of(whole, part) for whole in targets]
-            feeds = self.engine.input_feeds(self.inputs, rows)
+            feeds = self.engine.input_feeds(self.inputs, own_rows)
             for index, found in enumerate(own):
                 feeds[f"target{index}"], feeds[f"weights{index}"] = found.values, found.weights
-            yield Batch(len(share) or 1, feeds, heads, targets, share)
+            yield Batch(len(share) or 1, feeds, heads, targets, share, rows, self.targets)
 
     def whole(self, team: Team = ALONE) -> Batch:
         return next(self.batches(self.count, team=team))
@@ -150,6 +165,18 @@ class Samples:
                     values = np.ascontiguousarray(array[row : row + 1], np.float32)
                     checksum = zlib.crc32(values.data, checksum)
         return f"{self.count} with checksum {checksum:08x}"
+
+    def _classes(self) -> Array:
+        """Of each sample, by the first output that classifies whole samples."""
+        for targets in self.targets:
+            kind = targets.objective.targets
+            is_binary = kind == "flags" and targets.channels == 1
+            if targets.rows == 1 and (kind == "classes" or is_binary):
+                values = targets.batch(slice(None)).values[:, 0]
+                if targets.are_labels:
+                    return values
+                return values[:, 0] > 0.5 if is_binary else np.asarray(values.argmax(axis=1))
+        raise ArgumentError("fit: stratify needs a loss on classes, and one class for each sample")
 
     def _subset(self, rows: Array) -> Samples:
         subset = copy.copy(self)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
+from collections.abc import Callable
 
 from minidnn import arguments
 
@@ -73,3 +76,25 @@ def _cosine(start: float, end: float, progress: float) -> float:
 
 
 SCHEDULES = arguments.Registry({cls.__name__: cls for cls in (StepDecay, CosineDecay, OneCycle)})
+
+
+def _times(function: Callable[[int], float], factor: float, step: int) -> float:
+    return function(step) * factor
+
+
+def scaled(rate: Callable[[int], float], factor: float) -> Callable[[int], float]:
+    """A new schedule or function. A built-in schedule stays one, so that files can hold it."""
+    if type(rate) not in SCHEDULES.values():
+        return functools.partial(_times, rate, factor)
+    twin = copy.copy(rate)
+    for name in vars(twin).keys() & {"lr", "final_lr"}:
+        vars(twin)[name] *= factor
+    return twin
+
+
+def ends_long_before(rate: object, steps: int) -> bool:
+    """Whether it is a schedule that has all but vanished half-way, or is over after a tenth."""
+    if not isinstance(rate, Schedule):
+        return False
+    is_over = 10 * rate.steps <= steps and not isinstance(rate, StepDecay)
+    return is_over or (2 * rate.steps <= steps and rate(steps // 2) < rate.lr * 1e-4)

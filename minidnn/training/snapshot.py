@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minidnn.buffers import Array
 from minidnn.graph.topology import Blueprint
 from minidnn.runtime.engine import Cursor
 from minidnn.training.losses import Loss
+from minidnn.training.metrics import Metric
 from minidnn.training.optimizers import Optimizer
 
 
@@ -26,3 +28,4 @@ class Snapshot(NamedTuple):
     moments: list[Array]  # The optimizer's two flat arenas, or nothing for fresh ones.
     class_names: list[str] | None
     metadata: dict[str, Any]
+    metrics: Sequence[Sequence[Metric]] = ()  # For each output, or empty.

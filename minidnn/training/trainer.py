@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,15 +10,15 @@ import numpy as np
 
 from minidnn import arguments, ops
 from minidnn.buffers import Array
-from minidnn.compiler.lowering import Exchange
 from minidnn.errors import ArgumentError, DivergenceError, ShapeError, StateError
 from minidnn.graph.layer import Tensor, label
 from minidnn.graph.topology import Topology
 from minidnn.layers.random import Augmentation
 from minidnn.runtime.engine import Engine
-from minidnn.training.distributed import ALONE, Team
+from minidnn.training.distributed import ALONE, Ranks, Team
 from minidnn.training.interrupts import Shield
 from minidnn.training.losses import Loss, Objective, as_loss
+from minidnn.training.metrics import Meter, Seen, checked_metrics
 from minidnn.training.optimizers import as_optimizer
 from minidnn.training.probabilities import ON_LOGITS, final_squash
 from minidnn.training.samples import Batch, Samples, Stream, is_dataset
@@ -42,6 +43,9 @@ class Trainer:
         names = [tensor.layer.name if tensor.layer else None for tensor in outputs]
         unique = all(names) and len(set(names)) == len(names)
         self._prefixes = [f"{name if unique else f'output{at}'}_" for at, name in enumerate(names)]
+        self.set_metrics(())
+        self.last_rate: float | None = None
+        self._has_weights = [bool(weights) for weights in engine.topology.weights.values()]
         self._objection = _objection_to_augmentation(engine.topology)
         self._sums: list[float] = []
         self._steps = 0  # Since `start_sums`.
@@ -51,6 +55,28 @@ class Trainer:
     @property
     def rule(self) -> ops.Rule:
         return self.optimizer._rule()
+
+    def rate(self, step: int) -> float:
+        return self.optimizer._rate(step)
+
+    def set_metrics(self, metrics: Any) -> None:
+        topology = self.engine.topology
+        meters = [
+            Meter(output, objective, topology.data_format == "channels_first")
+            for output, objective in zip(topology.outputs, self.objectives, strict=True)
+        ]
+        self.metrics = checked_metrics(metrics, meters)
+        for meter, own in zip(meters, self.metrics, strict=True):
+            for metric in own:
+                meter.include(metric)
+        self.meters = meters
+        # The outputs that programs must return, for their metrics.
+        self.metered = tuple(index for index, meter in enumerate(meters) if meter.metrics)
+
+    def can_continue_epoch(self) -> bool:
+        """Whether the cursor holds all that the metrics need of the epoch's earlier batches."""
+        gathered = self.engine.cursor.seen or [{}] * len(self.meters)
+        return all(map(Meter.can_continue, self.meters, gathered))
 
     def samples(self, x: Any, y: Any, sample_weight: Any = None) -> Samples:
         return Samples(self.engine, self.objectives, x, y, sample_weight)
@@ -66,19 +92,26 @@ class Trainer:
         if self._objection:
             raise ShapeError(self._objection)
 
-    def feeds(self, batch: Batch) -> dict[str, Any]:
+    def feeds(self, batch: Batch, lags: Sequence[int] | None = None) -> dict[str, Any]:
         cursor, dtype = self.engine.cursor, self.engine.parameters.dtype
         feeds = batch.feeds
         feeds["random"] = cursor.random(batch.share.start)
-        feeds["rates"] = np.array(self.optimizer._rates(cursor.step), dtype)
+        self.last_rate = rate = self.rate(cursor.step)
+        for cohort, lag in enumerate(self._cohorts()[1] if lags is None else lags):
+            rates = self.optimizer._rates(rate, cursor.step - lag)
+            feeds[f"rates{cohort}"] = np.array(rates, dtype)
         for index, targets in enumerate(batch.targets):
             scale = self.loss_weights[index] / targets.mass if targets.mass else 0.0
             feeds[f"scale{index}"] = np.array([scale], dtype)
         return feeds
 
-    def program(self, batch: Batch, ranks: Exchange | None = None) -> ops.Program:
+    def program(
+        self, batch: Batch, ranks: Ranks | None = None, reveals: Sequence[int] = ()
+    ) -> ops.Program:
         lowering = self.engine.lowering(batch.size, training=True)
-        return lowering.train(batch.heads, self.rule, self.optimizer.clip_norm, ranks)
+        lowering.reveal(reveals)
+        cohorts, _ = self._cohorts()
+        return lowering.train(batch.heads, self.rule, self.optimizer.clip_norm, ranks, cohorts)
 
     def train_step(self, x: Any, y: Any, sample_weight: Any) -> float:
         """One whole update, whose loss it returns. The caller holds the gate."""
@@ -101,22 +134,27 @@ class Trainer:
         backend.write(arenas["totals"], 0, np.array(totals, np.float64))
         backend.write(arenas["health"], 0, np.zeros(3, np.int32))
 
-    def step(self, batch: Batch, ranks: Exchange | None = None) -> None:
-        """Start one update. The caller holds the gate, and calls `settle` sooner or later."""
-        engine, optimizer = self.engine, self.optimizer
-        settings = self.rule, optimizer.clip_norm, engine.trainable_flags()
-        key, feeds = (batch.size, batch.heads, settings, ranks), self.feeds(batch)
+    def step(self, batch: Batch, ranks: Ranks | None = None, reveals: Sequence[int] = ()) -> None:
+        """Start one update. The caller holds the gate, and calls `settle` sooner or later.
+
+        `reveals` is `metered` if the batch counts for the epoch's metrics.
+        """
+        engine, (cohorts, lags) = self.engine, self._cohorts()
+        settings = self.rule, self.optimizer.clip_norm, cohorts, reveals
+        key, feeds = (batch.size, batch.heads, settings, ranks), self.feeds(batch, lags)
         try:
             self._running = True
-            engine.run(key, lambda: self.program(batch, ranks), feeds)
+            results = engine.run(key, lambda: self.program(batch, ranks, reveals), feeds)
         finally:
             self._running = False
-        engine.parameters.state.version += 1
-        engine.cursor.step += 1
-        engine.cursor.draws += 1
+            engine.parameters.state.version += 1  # It may have failed after the update.
+        self._count_steps(1, cohorts)
         self._steps += 1
         self.unsettled = True
         _add_masses(self._sums, batch)
+        if reveals:
+            engine.cursor.seen = engine.cursor.seen or [{} for _ in self.meters]
+            self._measure(engine.cursor.seen, batch, results, ranks or ALONE)
 
     def can_abandon_step(self) -> bool:
         """Whether a step is under way that has not reached its guard, and so changed nothing."""
@@ -131,8 +169,7 @@ class Trainer:
         health = self._read("health")
         if health[ops.STOPPED] or health[ops.OVERFLOWED]:
             cursor, lost = self.engine.cursor, self._steps - health[ops.COMPLETED_STEPS]
-            cursor.step -= lost
-            cursor.draws -= lost
+            self._count_steps(-lost, self._cohorts()[0])
             self.start_sums([])
             step = cursor.step + (0 if health[ops.OVERFLOWED] else 1)
             cause = "the update" if health[ops.OVERFLOWED] else "the loss or a gradient"
@@ -147,17 +184,25 @@ class Trainer:
 
     def evaluate(self, source: Iterable[Samples], team: Team = ALONE) -> Logs:
         engine, sums = self.engine, np.zeros(SUMS * len(self.losses))
+        seen: list[Seen] = [{} for _ in self.meters]
 
         def add(samples: Samples) -> None:
             for batch in samples.batches(engine.chunk):
-                sums.reshape(-1, SUMS)[:, [LOSS, METRIC]] += self._score(batch)
+                sums.reshape(-1, SUMS)[:, [LOSS, METRIC]] += self._score(batch, seen)
                 _add_masses(sums, batch)
 
         for samples in source:
             engine.parameters.gate.read(add, samples.share(team))
-        return self.logs(team.total(sums))
+        all_sums, (seen, *others) = zip(*team.all((sums, seen)), strict=True)
+        for other in others:
+            for meter, own, more in zip(self.meters, seen, other, strict=True):
+                meter.add(own, more)
+        return self.logs(np.sum(all_sums, axis=0), seen, whole=True)
 
-    def logs(self, sums: Sequence[float] | Array) -> Logs:
+    def logs(
+        self, sums: Sequence[float] | Array, seen: Sequence[Seen] = (), whole: bool = False
+    ) -> Logs:
+        """Metrics that go through all outputs are left out unless `whole`."""
         logs = {"loss": 0.0}
         for index, objective in enumerate(self.objectives):
             total, metric, mass, counted = map(float, sums[SUMS * index : SUMS * (index + 1)])
@@ -167,19 +212,60 @@ class Trainer:
             if prefix:
                 logs[f"{prefix}loss"] = mean
             logs[prefix + objective.metric] = metric / counted if counted else 0.0
+            if seen:
+                values = self.meters[index].logs(seen[index], whole)
+                logs.update({prefix + name: value for name, value in values.items()})
         return logs
 
     def log_names(self) -> list[str]:
-        return list(self.logs([0.0] * SUMS * len(self.losses)))
+        outputs = len(self.losses)
+        return list(self.logs([0.0] * SUMS * outputs, [{}] * outputs, whole=True))
 
-    def _score(self, batch: Batch) -> list[Array]:
-        results = self.engine.run(
-            ("evaluate", batch.size, batch.heads),
-            lambda: self.engine.lowering(batch.size).evaluate(batch.heads),
-            batch.feeds,
-        )
+    def _cohorts(self) -> tuple[tuple[int | None, ...], list[int]]:
+        """Each layer's cohort, or None if it is frozen; and the updates that each cohort missed."""
+        missed, layers = self.engine.cursor.missed, self.engine.topology.layers
+        if not missed:
+            return tuple([0 if layer.trainable else None for layer in layers]), [0]
+        lags: dict[int, int] = {}
+        cohorts = [
+            lags.setdefault(lag, len(lags)) if layer.trainable else None
+            for layer, lag in zip(layers, missed, strict=True)
+        ]
+        return tuple(cohorts), list(lags)
+
+    def _count_steps(self, steps: int, cohorts: Sequence[int | None]) -> None:
+        """A negative count takes steps back."""
+        cursor = self.engine.cursor
+        cursor.step += steps
+        cursor.draws += steps
+        if None in cohorts or steps < 0:
+            missed = cursor.missed or [0] * len(cohorts)
+            for index, cohort in enumerate(cohorts):
+                if cohort is None and self._has_weights[index]:
+                    missed[index] += steps
+                if steps < 0:  # Another thread may have frozen or thawed it meanwhile.
+                    missed[index] = min(max(missed[index], 0), cursor.step)
+            cursor.missed = missed if any(missed) else []
+
+    def _score(self, batch: Batch, seen: list[Seen]) -> list[Array]:
+        def program() -> ops.Program:
+            lowering = self.engine.lowering(batch.size)
+            lowering.reveal(self.metered)
+            return lowering.evaluate(batch.heads)
+
+        key = "evaluate", batch.size, batch.heads, self.metered
+        results = self.engine.run(key, program, batch.feeds)
+        self._measure(seen, batch, results, ALONE)
         scores = (results[f"scores{index}"].reshape(-1, 2) for index in range(len(self.losses)))
         return [part.sum(axis=0, dtype=np.float64) for part in scores]
+
+    def _measure(self, seen: list[Seen], batch: Batch, results: dict[str, Any], team: Team) -> None:
+        """Every rank measures the whole batch, so that any of them can be saved at any step."""
+        for index in self.metered:
+            meter, own = self.meters[index], results[f"y{index}"].reshape(batch.size, -1)
+            outputs = np.concatenate(team.all(own[: len(batch.share)]))
+            given = functools.partial(batch.given[index].array.__getitem__, batch.rows)
+            meter.add(seen[index], meter.measure(outputs, batch.targets[index].values, given))
 
     def _read(self, arena: str) -> Any:
         parameters = self.engine.parameters

@@ -36,7 +36,7 @@ def measure(loss, output, y, backend, data_format="channels_last", **weights):
     net = nn.Sequential([spy], output.shape[1:], backend, data_format=data_format)
     net.compile("sgd", loss)
     history = net.fit(output, y, batch_size=len(output), shuffle=False, verbose=False, **weights)
-    logs = {name: values[0] for name, values in history.items()}
+    logs = {name: values[0] for name, values in history.items() if name != "lr"}
     if "class_weight" not in weights:
         assert net.evaluate(output, y, **weights) == pytest.approx(logs, rel=1e-5)
     return logs, spy.dy

@@ -73,6 +73,20 @@ def two_heads(backend, comm):
     return fitted(net, x, [pixels, y], comm=comm)
 
 
+def mean_score(outputs, targets):
+    return outputs[np.arange(len(targets)), targets].mean()
+
+
+def with_metrics(backend, comm):
+    """Stopped within an epoch and continued, while the rate falls. Some ranks are left empty."""
+    net = plain_network(backend, optimizer=nn.SGD(0.1))
+    net.metrics = ["f1", "auc", "mae", mean_score]
+    plateau = nn.ReduceLROnPlateau("lr", patience=1, factor=0.5)
+    options = {"validation_data": images(5, seed=1), "epochs": 3, "comm": comm}
+    fitted(net, *images(15), callbacks=[AfterBatch(1)], **options)
+    return fitted(net, *images(15), callbacks=[plateau], **options)
+
+
 def stopped_by_last_rank(backend, comm):
     stops = comm is None or comm.Get_rank() == comm.Get_size() - 1
     net = plain_network(backend, optimizer=nn.SGD(0.1))
@@ -110,6 +124,7 @@ SHARED = [
     weighted,
     stream,
     two_heads,
+    with_metrics,
     stopped_by_last_rank,
     stopped_by_signal_on_last_batch,
     divergence,

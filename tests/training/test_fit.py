@@ -21,7 +21,7 @@ def cross_entropies(logits, labels):
 def test_fit_learns(backend):
     net = plain_network(backend)
     history = net.fit(*images(200), epochs=5, validation_data=images(90, seed=1), verbose=False)
-    assert list(history) == ["loss", "accuracy", "val_loss", "val_accuracy"]
+    assert list(history) == ["loss", "accuracy", "val_loss", "val_accuracy", "lr"]
     assert all([type(value) for value in values] == [float] * 5 for values in history.values())
     assert history["loss"] == sorted(history["loss"], reverse=True)
     assert history["val_accuracy"][-1] > 0.6
@@ -51,13 +51,13 @@ def test_regression_logs_mae(backend):
     net = plain_network(backend)
     net.compile("sgd", "mse")
     history = net.fit(X, X[:, 0, :3, 0], validation_split=0.2, verbose=False)
-    assert list(history) == ["loss", "mae", "val_loss", "val_mae"]
+    assert list(history) == ["loss", "mae", "val_loss", "val_mae", "lr"]
 
 
 def test_no_epochs_change_nothing(backend):
     net = plain_network(backend)
     before = state(net)
-    assert net.fit(Dataset(X, Y, "abc"), epochs=0) == {"loss": [], "accuracy": []}
+    assert net.fit(Dataset(X, Y, "abc"), epochs=0) == {"loss": [], "accuracy": [], "lr": []}
     assert state(net) == before
 
 
@@ -236,6 +236,7 @@ def test_the_progress_bar_shows_loss_accuracy_and_time_left(backend, capsys):
     net = plain_network(backend)
     history = net.fit(X, Y, epochs=2, batch_size=4, validation_split=0.2)
     printed = capsys.readouterr()
+    del history["lr"]
     values = ", ".join(f"{name} {values[1]:.4g}" for name, values in history.items())
     assert re.search(rf"epoch 2/2 100%.* \d\d:\d\d left, {values}\s*$", printed.err)
     assert printed.out == ""

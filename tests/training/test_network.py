@@ -1,5 +1,7 @@
 """The calls on a network, apart from fit."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 from support.runs import images, plain_network, random_network, state, steps
@@ -142,3 +144,11 @@ def test_the_errors_derive_from_one_base():
     for error in (*values, nn.BackendError, nn.DivergenceError):
         assert issubclass(error, nn.MinidnnError)
     assert all(issubclass(error, ValueError) for error in values)
+
+
+def test_a_notebook_shows_a_table_in_which_names_stay_text():
+    page = nn.Sequential([nn.Dense(1000, name="<b>&")], (3,), "numpy")._repr_html_()
+    rows = ElementTree.fromstring(f"<div>{page}</div>").iter("tr")
+    assert [[cell.text for cell in row] for row in rows][2] == [
+        *("<b>&", "Dense", "(1000,)", "4,000", "3,000")
+    ]

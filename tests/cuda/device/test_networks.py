@@ -36,6 +36,18 @@ def test_a_tiny_cnn_trains_to_the_losses_of_the_reference():
     assert_same_weights(net, reference, 1e-4)
 
 
+def test_metrics_and_a_thawed_layer_follow_the_reference():
+    nets, histories = [tiny_cnn("cupy"), tiny_cnn("numpy")], []
+    for net in nets:
+        net.metrics = ["f1", "mae"]
+        for trainable in (False, True):
+            net.layers[2].trainable = trainable
+            histories.append(net.fit(X, Y, batch_size=16, validation_data=(X, Y), verbose=False))
+    for name, values in histories[3].items():
+        assert_allclose(histories[1][name], values, rtol=1e-4, equal_nan=False)
+    assert_same_weights(*nets, 1e-4)
+
+
 def test_graph_replays_equal_eager_steps(monkeypatch):
     replayed, history = trained("cupy")
     monkeypatch.setattr(runner.Kernels, "run", runner.Kernels.profile)
