@@ -30,6 +30,8 @@ STOPPED, OVERFLOWED, COMPLETED_STEPS = range(3)
 GRADIENT_FROM_OUTPUT = frozenset({"relu", "clip", "sigmoid", "tanh"})
 # Cross-entropy on probabilities raises smaller ones to this.
 PROBABILITY_FLOOR = 1e-12
+# Added before rounding down to the nearest cell. Just over a half, so no rounding decides a tie.
+NEAREST_OFFSET = 0.5 + 2**-10
 
 
 @dataclass_transform(eq_default=False)
@@ -153,8 +155,21 @@ class PoolGrad(Op):
     signed: bool = False
 
 
+class Resample(Op):
+    """Weighted sums along one axis of (batch, outer, length, inner), by constant lists.
+
+    Output i is the sum of weights[k] * x[cells[k]] for k from starts[i] up to starts[i + 1].
+    """
+
+    x: Buffer
+    starts: Buffer
+    cells: Buffer
+    weights: Buffer
+    y: Buffer
+
+
 class Gather(Op):
-    """y[n, o, c] = x[n, indices[n, o, c], c], on (batch, positions, channels)."""
+    """y[n, o, c] = x[n, indices[n, o, c], c], on (batch, positions, channels). -1 is the last."""
 
     x: Buffer
     indices: Buffer
@@ -307,6 +322,45 @@ class Jitter(Op):
     flip: bool = False
     reach: tuple[int, int] = (0, 0)  # The largest shifts; (0, 0) with `flip`.
     inverse: bool = False
+
+
+class Draw(Op):
+    """Fills each sample with numbers that are uniform between 0 and 1, or standard normal."""
+
+    random: Buffer
+    y: Buffer
+    stream: int
+    normal: bool = False
+
+
+class Motion(Op):
+    """Draws each sample's matrix for `Warp`: it mirrors, turns clockwise, zooms and then shifts.
+
+    Mirrors and shifts are those of a `Jitter` with the same stream. Pairs are (rows, columns), or
+    the ends of a uniform range.
+    """
+
+    random: Buffer
+    y: Buffer
+    stream: int
+    mirror: tuple[bool, bool] = (False, False)
+    reach: tuple[int, int] = (0, 0)
+    half_turns: tuple[float, float] = (0.0, 0.0)
+    zoom: tuple[float, float] = (1.0, 1.0)
+
+
+class Warp(Op):
+    """Cell (i, j) of (height, width, channels) reads position matrix @ (i, j, 1) of its sample.
+
+    `matrix` is (batch, 2, 3), and both positions count from the centre. "bilinear" blends four
+    cells, "transposed" is its gradient, and "nearest" takes one, which may be an int32 label.
+    Outside `x` lie zeros, or labels of -1.
+    """
+
+    x: Buffer
+    matrix: Buffer
+    y: Buffer
+    mode: Literal["bilinear", "transposed", "nearest"] = "bilinear"
 
 
 class FractionalTables(Op):

@@ -6,11 +6,14 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from minidnn import ops
 from minidnn.buffers import Buffer, Space, Storage, broadcast_strides
 from minidnn.compiler.builder import Builder
 from minidnn.compiler.copies import copy_gradient
 from minidnn.errors import ArgumentError
+from minidnn.ir.tables import Axis
 from minidnn.ir.tape import by_channel
 
 Share = tuple[Buffer, Buffer]  # A value, and some or all of its gradient.
@@ -121,6 +124,12 @@ def _unpool(tape: Builder, op: ops.PoolGrad, dy: Buffer) -> Shares:
     yield op.dy, dx
 
 
+def _resample(tape: Builder, op: ops.Resample, dy: Buffer) -> Shares:
+    starts, cells, weights = (np.asarray(x.storage.data) for x in (op.starts, op.cells, op.weights))
+    readers = Axis.of_counts(op.x.shape[2], np.diff(starts), cells).in2out
+    yield op.x, tape.resample(dy, 1, readers, weights[np.argsort(cells, kind="stable")])
+
+
 def _gather(tape: Builder, op: ops.Gather, dy: Buffer) -> Shares:
     yield op.x, tape.emit(ops.Scatter(dy, op.indices, tape.like(op.x))).y
 
@@ -192,6 +201,14 @@ def _jitter(tape: Builder, op: ops.Jitter, dy: Buffer) -> Shares:
     yield op.x, tape.emit(op.but(x=dy, y=tape.like(dy), inverse=not op.inverse)).y
 
 
+def _warp(tape: Builder, op: ops.Warp, dy: Buffer) -> Shares:
+    """The matrix counts as a constant."""
+    if op.mode == "nearest":
+        raise _no_gradient(op, "the nearest cell is for targets")
+    mode = "transposed" if op.mode == "bilinear" else "bilinear"
+    yield op.x, tape.emit(op.but(x=dy, y=tape.like(dy), mode=mode)).y
+
+
 def _host(tape: Builder, op: ops.Host, *dys: Buffer) -> Shares:
     if op not in tape.host_gradients:
         raise _no_gradient(op, "its function has no entry in host_gradients")
@@ -206,6 +223,7 @@ RULES: dict[type[ops.Op], Callable[..., Shares]] = {
     ops.ConvGradData: _transposed_conv,
     ops.Pool: _pool,
     ops.PoolGrad: _unpool,
+    ops.Resample: _resample,
     ops.Gather: _gather,
     ops.Scatter: _scatter,
     ops.Map: _map,
@@ -217,8 +235,9 @@ RULES: dict[type[ops.Op], Callable[..., Shares]] = {
     ops.Softmax: _softmax,
     ops.Dropout: _dropout,
     ops.Jitter: _jitter,
+    ops.Warp: _warp,
     ops.Host: _host,
-    **dict.fromkeys((ops.Fill, ops.FractionalTables, ops.Pause), _constant),
+    **dict.fromkeys((ops.Fill, ops.Draw, ops.Motion, ops.FractionalTables, ops.Pause), _constant),
     **dict.fromkeys((ops.ConvGradWeights, ops.MapGrad, ops.SoftmaxGrad), _refuse),
     **dict.fromkeys((ops.NormGradWeights, ops.NormGradData), _refuse),
     **dict.fromkeys((ops.Loss, ops.Guard, ops.Update, ops.Blend, ops.Tally), _refuse),

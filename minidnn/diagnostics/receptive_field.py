@@ -19,7 +19,7 @@ from minidnn.graph.node import Node
 from minidnn.graph.topology import Topology
 from minidnn.ir.tables import Connections, Position, checked_position
 from minidnn.ir.tape import Tape
-from minidnn.layers.conv import ConvND, ConvTranspose2D
+from minidnn.layers.conv import ConvND, ConvTransposeND
 from minidnn.layers.custom import CustomLayer
 from minidnn.layers.unpooling import MaxUnpoolND
 
@@ -80,7 +80,7 @@ def _through_layer(node: Node, mask: Array) -> list[Array]:
     tables = node.tables
     if tables is None:
         return _through_ops(node, mask)
-    if isinstance(layer, ConvND | ConvTranspose2D):
+    if isinstance(layer, ConvND | ConvTransposeND):
         mask = _through_filters(layer, mask, shapes[0][-1])
     reached = _through_tables(tables, mask).reshape(shapes[0])
     if isinstance(layer, MaxUnpoolND):
@@ -89,7 +89,7 @@ def _through_layer(node: Node, mask: Array) -> list[Array]:
     return [reached]
 
 
-def _through_filters(layer: ConvND | ConvTranspose2D, mask: Array, channels: int) -> Array:
+def _through_filters(layer: ConvND | ConvTransposeND, mask: Array, channels: int) -> Array:
     if isinstance(layer, ConvND) and layer.connection_table is not None:
         return np.asarray(mask @ layer.connection_table.T)
     groups = mask.reshape(*mask.shape[:-1], layer.groups, -1).any(axis=-1)

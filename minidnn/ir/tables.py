@@ -130,6 +130,13 @@ def adaptive(length: int, outputs: int) -> Axis:
     return Axis.of_ranges(length, starts, stops - starts)
 
 
+def interpolating(length: int, positions: Array) -> tuple[Axis, Array]:
+    """Outputs read the one or two cells around their positions. Also gives out2in's weights."""
+    first, share = np.divmod(np.clip(positions, 0, length - 1), 1)
+    weights = np.stack([1 - share, share], axis=1)
+    return Axis.of_ranges(length, first.astype(np.int64), 1 + (share > 0)), weights[weights > 0]
+
+
 def fractional(length: int, outputs: int, kernel: int, u: float) -> Axis:
     """Paddle's rule, with kernel 0 for none. All in float32: float64 moves about 1% of windows."""
     single = np.float32

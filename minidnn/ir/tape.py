@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.buffers import Array, Buffer, Shape, Space, row_major_strides
+from minidnn.ir.tables import Lists
 
 
 def with_rank(x: Buffer, rank: int) -> Buffer:
@@ -85,6 +87,19 @@ class Tape:
         """A strided view of each sample, copied to a new buffer."""
         target = ops.Strided(row_major_strides(shape))
         return self.emit(ops.Copy(x, self.new(shape), shape, source, target)).y
+
+    def resample(self, x: Buffer, axis: int, lists: Lists, weights: Array) -> Buffer:
+        """Weighted sums of the listed cells along `axis`, which counts from 0 within a sample."""
+        before, length, after = x.shape[1 : axis + 1], x.shape[axis + 1], x.shape[axis + 2 :]
+        y = self.new((*before, len(lists.counts), *after))
+        starts, cells = (Buffer.constant(part.astype(np.int32)) for part in lists)
+        read = x.reshape(self.batch, math.prod(before), length, -1)
+        written = y.reshape(*read.shape[:2], -1, read.shape[3])
+        self.emit(ops.Resample(read, starts, cells, self.constant(weights), written))
+        return y
+
+    def draw(self, shape: Shape, normal: bool = False) -> Buffer:
+        return self.emit(ops.Draw(self.random, self.new(shape), self.stream(), normal)).y
 
     def permute(self, x: Buffer, axes: Sequence[int]) -> Buffer:
         """`axes` count from 0 within a sample."""

@@ -21,7 +21,8 @@ from minidnn.layers.activation import (
     Softsign,
     Tanh,
 )
-from minidnn.layers.conv import Conv1D, Conv2D, Conv3D, ConvTranspose2D, Dense
+from minidnn.layers.augmentation import RandomAffine, RandomColor, RandomErase
+from minidnn.layers.conv import Conv1D, Conv2D, Conv3D, ConvTranspose1D, ConvTranspose2D, Dense
 from minidnn.layers.merge import Add, Concat, Multiply
 from minidnn.layers.normalization import BatchNorm, ChannelScale, L2Normalize, LocalResponseNorm
 from minidnn.layers.pooling import (
@@ -49,8 +50,9 @@ from minidnn.layers.pooling import (
     MaxPool2D,
     MaxPool3D,
 )
-from minidnn.layers.random import Dropout, RandomFlip, RandomShift
+from minidnn.layers.random import Dropout, GaussianNoise, RandomFlip, RandomShift
 from minidnn.layers.reshaping import Flatten, Permute, Reshape, Slice, ZeroPad2D
+from minidnn.layers.resizing import Resize
 from minidnn.layers.unpooling import (
     AvgUnpool1D,
     AvgUnpool2D,
@@ -58,6 +60,7 @@ from minidnn.layers.unpooling import (
     MaxUnpool1D,
     MaxUnpool2D,
     MaxUnpool3D,
+    Upsample1D,
     Upsample2D,
 )
 
@@ -134,5 +137,13 @@ __all__ = [
 LAYERS.update({name: globals()[name] for name in __all__})
 
 # Model files name the layers above as they are, and those added below as "nn.Name".
-__all__ += []
+__all__ += [
+    "ConvTranspose1D",
+    "GaussianNoise",
+    "RandomAffine",
+    "RandomColor",
+    "RandomErase",
+    "Resize",
+    "Upsample1D",
+]
 LAYERS.add_built_in(*(globals()[name] for name in __all__ if name not in LAYERS))

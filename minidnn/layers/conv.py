@@ -167,16 +167,7 @@ class Conv3D(ConvND):
     _rank = 3
 
 
-class ConvTranspose2D(Linear, Windowed):
-    """Enlarges (height, width, channels): the data gradient of a convolution.
-
-    An axis of length n becomes (n - 1) * stride + dilation * (kernel_size - 1) + 1 +
-    output_padding, less the padding; with "same", n * stride. Weights: the kernel, (*kernel_size,
-    filters / groups, channels), and the bias. Other arguments are as for `Conv2D`.
-    """
-
-    _rank = 2
-
+class ConvTransposeND(Linear, Windowed):
     def __init__(
         self,
         filters: int,
@@ -191,13 +182,18 @@ class ConvTranspose2D(Linear, Windowed):
         initializer: Option = None,
         **options: Option,
     ) -> None:
+        """Weights: the kernel, (*kernel_size, filters / groups, channels), and the bias.
+
+        An axis of length n becomes (n - 1) * stride + dilation * (kernel_size - 1) + 1 +
+        output_padding, less the padding; with "same", n * stride. Other arguments are `Conv2D`'s.
+        """
         super().__init__(**options)
         self.filters = arguments.integer(self._label, "filters", filters)
         self._set_window(kernel_size, stride, padding, dilation)
         self.output_padding = self._sizes("output_padding", output_padding, least=0)
         self.groups = arguments.integer(self._label, "groups", groups)
         self._set_linear(use_bias, initializer)
-        limits = (1, 1) if self.padding == "same" else self.stride
+        limits = (1,) * self._rank if self.padding == "same" else self.stride
         if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
             raise ShapeError(
                 f"{self._label}: output_padding {self.output_padding} must be less than "
@@ -248,6 +244,18 @@ class ConvTranspose2D(Linear, Windowed):
         window = _window(self._slidings(x.shape[1:]))
         tape.emit(ops.ConvGradData(volume(x), kernel, volume(y), window, self.groups))
         return tape.binary("add", y, weights[1]) if self.use_bias else y
+
+
+class ConvTranspose1D(ConvTransposeND):
+    """Enlarges (length, channels): the data gradient of a convolution."""
+
+    _rank = 1
+
+
+class ConvTranspose2D(ConvTransposeND):
+    """Enlarges (height, width, channels): the data gradient of a convolution."""
+
+    _rank = 2
 
 
 def _window(axes: Sequence[Sliding]) -> ops.Window:

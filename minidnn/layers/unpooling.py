@@ -96,14 +96,22 @@ class _AvgUnpool(Spread):
         self.stride = self.kernel_size if stride is None else self._sizes("stride", stride)
 
 
-class Upsample2D(Spread):
-    """Repeats each pixel `size` times: an int, or one each for height and width."""
-
-    _rank = 2
-
+class _Upsample(Spread):
     def __init__(self, size: Size, **options: Option) -> None:
         super().__init__(**options)
         self.size = self.kernel_size = self.stride = self._sizes("size", size)
+
+
+class Upsample1D(_Upsample):
+    """Repeats each step of (length, channels) `size` times."""
+
+    _rank = 1
+
+
+class Upsample2D(_Upsample):
+    """Repeats each pixel `size` times: an int, or one each for height and width."""
+
+    _rank = 2
 
 
 class MaxUnpool1D(MaxUnpoolND):

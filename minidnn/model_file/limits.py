@@ -5,6 +5,7 @@ from __future__ import annotations
 from minidnn.errors import MinidnnError, ModelFileError
 from minidnn.graph.topology import Blueprint, Topology
 from minidnn.layers.pooling import Pool
+from minidnn.layers.resizing import Resize
 from minidnn.layers.unpooling import Spread
 
 MAX_USES = 10_000
@@ -27,7 +28,7 @@ def bounded_topology(blueprint: Blueprint, data_format: str) -> Topology:
     cells = sum(
         node.layer._table_cells(node.shapes[0])
         for node in topology.nodes
-        if isinstance(node.layer, Pool | Spread)
+        if isinstance(node.layer, Pool | Resize | Spread)
     )
     if cells > MAX_TABLE_CELLS:
         raise ModelFileError(

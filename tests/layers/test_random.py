@@ -10,6 +10,10 @@ import minidnn as nn
 
 IMAGES = np.random.default_rng(0).uniform(1, 2, (1000, 5, 6, 2)).astype(np.float32)
 MAKERS = [lambda: nn.Dropout(0.4), nn.RandomFlip, lambda: nn.RandomShift(2)]
+MAKERS += [lambda: nn.RandomFlip(vertical=True), lambda: nn.RandomErase(0.3)]
+# These compute with their draws, and so round differently on each backend.
+BLENDERS = [lambda: nn.RandomAffine(30, 0.2, (0.5, 2)), lambda: nn.RandomColor(0.5, 0.5)]
+BLENDERS += [lambda: nn.GaussianNoise(1)]
 
 
 def alone(layer, backend, shape=IMAGES.shape[1:], seed=0):
@@ -21,21 +25,22 @@ def assert_frequency(events, probability):
     assert abs(np.mean(events) - probability) < 5 * deviation
 
 
-@pytest.mark.parametrize("make", MAKERS)
+@pytest.mark.parametrize("make", MAKERS + BLENDERS)
 def test_inference_is_the_identity(make, backend):
     net = alone(make(), backend)
     assert_array_equal(net.predict(IMAGES), IMAGES)
     assert_array_equal(net.forward(IMAGES), IMAGES)
 
 
-@pytest.mark.parametrize("make", MAKERS)
+@pytest.mark.parametrize("make", MAKERS + BLENDERS)
 def test_draws_depend_on_seed_and_step_but_not_on_the_backend(make, backend):
     net, reference = alone(make(), backend), alone(make(), "numpy")
     draws = [alone(make(), backend, seed=1).forward(IMAGES, training=True)]
+    tolerance = {"rtol": 1e-6, "atol": 2e-5 if make in BLENDERS else 0}
     for _ in range(2):
         draws.append(net.forward(IMAGES, training=True))
-        assert_allclose(draws[-1], reference.forward(IMAGES, training=True), rtol=1e-6)
-        assert_allclose(net.backward(IMAGES), reference.backward(IMAGES), rtol=1e-6)
+        assert_allclose(draws[-1], reference.forward(IMAGES, training=True), **tolerance)
+        assert_allclose(net.backward(IMAGES), reference.backward(IMAGES), **tolerance)
     assert not any(np.array_equal(*pair) for pair in itertools.combinations(draws, 2))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.backends.avx import arrays, convolution, normalization
-from minidnn.backends.avx.calls import Emitter, Step, divide_up, temporary
+from minidnn.backends.avx.calls import Emitter, Step, divide_up, scratch, temporary
 from minidnn.backends.avx.fused import Epilogue, Fused, SparseGrad
 from minidnn.backends.avx.fusion import fuse
 from minidnn.backends.avx.sparse import sparse_gradient
@@ -55,6 +55,25 @@ def _pool(emitter: Emitter, op: ops.Pool | ops.PoolGrad) -> None:
     cycles = emitter.cycles.pool * (emitter.vectors(source) + emitter.vectors(target))
     parts = target.shape[1] * target.shape[2]
     emitter.call(kernel, "Pool", writes, fields, cycles=cycles, parts=parts)
+
+
+def _resample(emitter: Emitter, op: ops.Resample) -> None:
+    _, outer, length, inner = op.x.shape
+    fields = {**_same(op, "x starts cells weights y"), "outputs": op.y.shape[2]}
+    fields.update(outer=outer, length=length, inner=inner)
+    cycles = emitter.cycles.resample * outer * op.cells.size * divide_up(inner, emitter.lanes)
+    emitter.call("resample", "Resample", "y", fields, cycles=cycles, parts=outer * op.y.shape[2])
+
+
+def _warp(emitter: Emitter, op: ops.Warp) -> None:
+    _, height, width, channels = op.x.shape
+    fields = {**_same(op, "x matrix y"), "mode": f"WARP_{op.mode.upper()}"}
+    fields.update(height=height, width=width, channels=channels)
+    fields["framed"] = scratch((height + 3) * (width + 3) * channels + 4)  # See resampling.h.
+    if op.mode == "nearest":
+        fields.update(offset=ops.NEAREST_OFFSET, outside=-1 if op.x.dtype == np.int32 else 0)
+    cycles = emitter.cycles.warp * emitter.per_sample(op.x)
+    emitter.call("warp", "Warp", "y", fields, cycles=cycles)
 
 
 def _index(emitter: Emitter, op: ops.Gather | ops.Scatter) -> None:
@@ -104,6 +123,15 @@ def _jitter(emitter: Emitter, op: ops.Jitter) -> None:
     fields.update(zip(("height", "width", "channels"), op.x.shape[1:], strict=True))
     cycles = emitter.cycles.jitter * emitter.per_sample(op.x)
     emitter.call("jitter", "Jitter", "y", fields, cycles=cycles)
+
+
+def _draw(emitter: Emitter, op: ops.Draw) -> None:
+    fields = {**_same(op, "y random stream normal"), "size": emitter.per_sample(op.y)}
+    emitter.call("draws", "Draw", "y", fields, cycles=emitter.cycles.draw * emitter.vectors(op.y))
+
+
+def _motion(emitter: Emitter, op: ops.Motion) -> None:
+    emitter.call("motion", "Motion", "y", _same(op, "y random stream mirror reach half_turns zoom"))
 
 
 def _fractional_tables(emitter: Emitter, op: ops.FractionalTables) -> None:
@@ -159,6 +187,8 @@ _TRANSLATORS: dict[type[ops.Op], Callable[[Emitter, Any], None]] = {
     SparseGrad: sparse_gradient,
     ops.Pool: _pool,
     ops.PoolGrad: _pool,
+    ops.Resample: _resample,
+    ops.Warp: _warp,
     ops.Gather: _index,
     ops.Scatter: _index,
     ops.Map: _map,
@@ -174,6 +204,8 @@ _TRANSLATORS: dict[type[ops.Op], Callable[[Emitter, Any], None]] = {
     ops.NormGradData: normalization.norm_grad_data,
     ops.Dropout: _dropout,
     ops.Jitter: _jitter,
+    ops.Draw: _draw,
+    ops.Motion: _motion,
     ops.FractionalTables: _fractional_tables,
     ops.Loss: _loss,
     ops.Guard: _guard,

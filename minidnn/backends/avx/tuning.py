@@ -16,11 +16,12 @@ class Cycles:
     winograd_plane, winograd_in, winograd_out, winograd_pack = 1.5, 100, 70, 3
     depthwise3x3, pad, pool, dropout, sum_copies = 7, 2, 4, 5, 3
     linear_map, curved_map = 2, 15
+    resample, draw = 1.5, 20
     moments, norm, norm_grad, norm_grad_weights, bias_grad = 2, 3, 4, 3, 1
     sparse_winner, quad = 3, 1
     # For each element.
     pack, transposing_pack, sparse_pack, sparse_unpack, sparse_copy = 0.4, 1.5, 2, 2, 1 / 3
-    strided, fill, index, jitter = 0.5, 0.25, 2, 2
+    strided, fill, index, jitter, warp = 0.5, 0.25, 2, 0.5, 2
     softmax, loss, inspect, update = 20, 30, 1, 2
 
 

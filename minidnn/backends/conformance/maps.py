@@ -128,5 +128,7 @@ def cases() -> Iterator[Case]:
     yield Case("dropout-most", _dropout, 1, shape=(203,), rate=0.9)
     yield Case("dropout-none", _dropout, shape=(3,), rate=0.0)
     yield Case("jitter-flip", _jitter, 19, shape=(4, 5, 3), flip=True)
+    yield Case("jitter-flip-rows", _jitter, 19, shape=(1, 5, 21), flip=True)
+    yield Case("jitter-flip-grey", _jitter, 19, shape=(2, 7, 1), flip=True)
     yield Case("jitter-shift", _jitter, 19, shape=(7, 6, 1), reach=(2, 3))
     yield Case("jitter-beyond-the-edge", _jitter, 19, shape=(2, 3, 17), reach=(4, 0))

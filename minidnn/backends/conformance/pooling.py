@@ -102,7 +102,8 @@ def _scatter(sketch: Sketch, channels: int, dtype: str) -> None:
     y = sketch.output("y", (10, channels), dtype)
     sketch.add(ops.Scatter(sketch.input("x", shape[1:], dtype), indices, y))
     if dtype == "float32":
-        sketch.add(ops.Gather(y, indices, sketch.output("gathered", shape[1:])))
+        read = sketch.feed("read", sketch.rng.integers(-1, 10, shape, dtype=np.int32))
+        sketch.add(ops.Gather(sketch.input("z", y.shape[1:]), read, sketch.output("at", shape[1:])))
 
 
 def _geometries() -> Iterator[tuple[str, int, int, tuple[Axis, ...]]]:

@@ -47,7 +47,11 @@ KERNELS: dict[str, tuple[str, ...]] = {
         *_variants("scatter", _REALS),
         "gather",
     ),
-    "random.cu": ("dropout", "jitter", "fractional_tables"),
+    "random.cu": ("dropout", "jitter", "draws", "motion", "fractional_tables"),
+    "resampling.cu": (
+        *("resample", "warp_bilinear", "warp_transposed"),
+        *_variants("warp_nearest", ("float", "int")),
+    ),
     "sums.cu": (
         *("sum_parts", "sum_join", "moments_parts", "moments_join"),
         *("normalise", "norm_grad_parts", "norm_grad_data"),

@@ -103,9 +103,14 @@ def _launches(op: ops.Op) -> Launches:
             yield _pooling("pool", op, op.x, op.y)
         case ops.PoolGrad():
             yield _pooling("pool_grad", op, op.dy, op.dx, op.x, op.y)
+        case ops.Resample():
+            sizes = divisor(op.y.shape[3]), divisor(op.y.shape[2]), op.x.shape[2]
+            yield elementwise(op.y.size, "resample", *sizes, *op.reads, op.y)
+        case ops.Warp():
+            yield _warp(op)
         case ops.Gather():
-            sizes = op.y.shape[1], *op.x.shape[1:]
-            yield elementwise(op.y.size, "gather", *sizes, op.x, op.indices, op.y)
+            planes = op.y.shape[1], *op.x.shape[1:]
+            yield elementwise(op.y.size, "gather", *planes, op.x, op.indices, op.y)
         case ops.Scatter():
             yield _scatter(op)
 
@@ -153,6 +158,13 @@ def _launches(op: ops.Op) -> Launches:
         case ops.Jitter():
             how = *map(divisor, op.x.shape[1:]), op.flip, *op.reach, -1 if op.inverse else 1
             yield elementwise(op.y.size, "jitter", how, np.uint32(op.stream), op.random, op.x, op.y)
+        case ops.Draw():
+            kind = divisor(math.prod(op.y.shape[1:])), np.uint32(op.stream), op.normal
+            yield elementwise(op.y.size, "draws", *kind, op.random, op.y)
+        case ops.Motion():
+            ranges, samples = map(float, op.half_turns + op.zoom), op.y.shape[0]
+            motion = (op.mirror, op.reach), *ranges, np.uint32(op.stream)
+            yield elementwise(samples, "motion", *motion, op.random, op.y)
         case ops.FractionalTables():
             axes = tuple(zip(op.lengths, op.outputs, op.kernel, strict=True))
             arguments = ((1, 1, 0),) * (3 - len(axes)) + axes, np.uint32(op.stream), op.random
@@ -183,6 +195,14 @@ def _pooling(name: str, op: Any, read: Buffer, written: Buffer, *saved: Buffer |
     arrays = op.tables, read, written, op.indices, *saved
     kernel, p = typed(name, written.dtype, op.reducer.upper()), _wide(written).type(op.p)
     return threads(written.size, kernel, shapes, *arrays, p, bool(op.signed))
+
+
+def _warp(op: ops.Warp) -> Launch:
+    arguments = tuple(map(divisor, op.x.shape[1:])), op.matrix, op.x, op.y
+    if op.mode != "nearest":
+        return elementwise(op.y.size, f"warp_{op.mode}", *arguments)
+    kernel, outside = typed("warp_nearest", op.y.dtype), -1 if op.y.dtype == np.int32 else 0
+    return elementwise(op.y.size, kernel, *arguments, ops.NEAREST_OFFSET, outside)
 
 
 def _scatter(op: ops.Scatter) -> Launch:

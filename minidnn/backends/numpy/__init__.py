@@ -11,7 +11,17 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.backends.base import Backend, Runner, State, Timing
-from minidnn.backends.numpy import arrays, conv, losses, maps, norm, pooling, random, updates
+from minidnn.backends.numpy import (
+    arrays,
+    conv,
+    losses,
+    maps,
+    norm,
+    pooling,
+    random,
+    resampling,
+    updates,
+)
 from minidnn.buffers import Array, Buffer, Space, Storage
 
 # A kernel gets its op's fields, with arrays in place of buffers, and fills the written ones.
@@ -21,6 +31,8 @@ KERNELS: dict[type[ops.Op], Callable[[Any], None]] = {
     ops.ConvGradWeights: conv.grad_weights,
     ops.Pool: pooling.forward,
     ops.PoolGrad: pooling.grad,
+    ops.Resample: resampling.resample,
+    ops.Warp: resampling.warp,
     ops.Gather: pooling.gather,
     ops.Scatter: pooling.scatter,
     ops.Map: maps.forward,
@@ -38,6 +50,8 @@ KERNELS: dict[type[ops.Op], Callable[[Any], None]] = {
     ops.NormGradData: norm.grad_data,
     ops.Dropout: random.dropout,
     ops.Jitter: random.jitter,
+    ops.Draw: random.draw,
+    ops.Motion: random.motion,
     ops.FractionalTables: random.fractional_tables,
     ops.Loss: losses.score,
     ops.Guard: updates.guard,

@@ -29,7 +29,23 @@ def _bits(op: Any, samples: Array, count: int) -> Array:
 
 
 def _bits_per_sample(op: Any, count: int) -> Array:
-    return _bits(op, op.random[1] + np.arange(len(op.x), dtype=np.uint32), count)
+    return _bits(op, op.random[1] + np.arange(len(op.y), dtype=np.uint32), count)
+
+
+def _uniform(bits: Array) -> Array:
+    """Exact in float32, and never 0 or 1."""
+    return np.asarray(((bits >> 9) + 0.5) / 2**23)
+
+
+def _shifts(bits: Array, reach: tuple[int, int]) -> Array:
+    return np.asarray(bits[:, 1:3] % (2 * np.array(reach) + 1) - reach)
+
+
+def draw(op: Any) -> None:
+    values = _uniform(_bits_per_sample(op, op.y[0].size * (2 if op.normal else 1)))
+    if op.normal:  # Box and Muller's method.
+        values = np.sqrt(-2 * np.log(values[:, ::2])) * np.sin(np.pi * (values[:, 1::2] - 0.5))
+    op.y[...] = values.reshape(op.y.shape)
 
 
 def dropout(op: Any) -> None:
@@ -39,8 +55,8 @@ def dropout(op: Any) -> None:
 
 def jitter(op: Any) -> None:
     samples, height, width, _ = op.x.shape
-    bits, reach = _bits_per_sample(op, 3).astype(np.int64), np.array(op.reach)
-    shifts = (bits[:, 1:] % (2 * reach + 1) - reach) * (-1 if op.inverse else 1)
+    bits = _bits_per_sample(op, 3)
+    shifts = _shifts(bits, op.reach) * (-1 if op.inverse else 1)
     rows, columns = np.arange(height) - shifts[:, :1], np.arange(width) - shifts[:, 1:]
     if op.flip:
         columns = np.where(bits[:, :1] >> 31, width - 1 - columns, columns)
@@ -50,8 +66,17 @@ def jitter(op: Any) -> None:
     op.y[...] = np.where(inside[..., None], moved, 0)
 
 
+def motion(op: Any) -> None:
+    bits = _bits_per_sample(op, 5)
+    angle = np.pi * np.interp(_uniform(bits[:, 3]), (0, 1), op.half_turns)
+    zoom = np.interp(_uniform(bits[:, 4]), (0, 1), op.zoom)
+    back = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) / zoom
+    linear = np.where(bits[:, :1] >> 31 & op.mirror, -1, 1)[..., None] * back.transpose(2, 0, 1)
+    op.y[...] = np.concatenate([linear, -linear @ _shifts(bits, op.reach)[..., None]], axis=2)
+
+
 def fractional_tables(op: Any) -> None:
-    u = ((int(_bits(op, np.zeros(1, np.uint32), 1)[0, 0]) >> 9) + 0.5) / 2**23
+    u = _uniform(_bits(op, np.zeros(1, np.uint32), 1)).item()
     sizes = zip(op.lengths, op.outputs, op.kernel, strict=True)
     axes = tuple(tables.fractional(length, count, size, u) for length, count, size in sizes)
     packed = tables.Connections(axes).pack()

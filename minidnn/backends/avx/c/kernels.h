@@ -24,6 +24,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "norm.h"
 #include "pooling.h"
 #include "random.h"
+#include "resampling.h"
 #include "sparse.h"
 #include "updates.h"
 #include "winograd.h"

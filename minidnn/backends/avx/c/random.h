@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel.h"
+#include "vector_math.h"
 #include "arguments/random.h"
 
 typedef uint32_t uvec __attribute__((vector_size(LANES * sizeof(uint32_t))));
@@ -18,11 +19,39 @@ INLINE uint32_t key_of(const uint32_t *random, uint32_t stream, uint32_t sample)
     return mix(mix(random[0] + stream * GOLDEN) + sample);
 }
 INLINE uint32_t draw(uint32_t key, uint32_t index) { return mix(key ^ index * GOLDEN); }
+INLINE uint32_t sample_key(const uint32_t *random, uint32_t stream, const Job *job,
+                           ptrdiff_t sample) {
+    return key_of(random, stream, random[1] + (uint32_t)(job->first_sample + sample));
+}
+
+INLINE float uniform(uint32_t bits) { return ((float)(bits >> 9) + 0.5f) * 0x1p-23f; }
+INLINE vec draw_uniforms(uint32_t key, uvec indices) {
+    uvec bits = key ^ indices * GOLDEN;
+    MIX(bits);
+    return (__builtin_convertvector((ivec)(bits >> 9), vec) + 0.5f) * 0x1p-23f;
+}
+
+// Box and Muller's method. Within a quarter turn of 0, a short Taylor series gives the sine.
+INLINE vec draw_normals(uint32_t key, uvec indices) {
+    vec angle = (draw_uniforms(key, 2 * indices + 1) - 0.5f) * (float)M_PI, sine = splat(1);
+    UNROLL for (int n = 12; n > 0; n -= 2) sine = 1 - sine * angle * angle * (1.f / (n * n + n));
+    return square_root(-2 * vector_log(draw_uniforms(key, 2 * indices))) * sine * angle;
+}
+
+KERNEL(draws, DrawArguments) {
+    for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
+        uint32_t key = sample_key(a->random, a->stream, job, sample);
+        uvec indices = (uvec)lane_numbers();
+        for (ptrdiff_t at = 0; at < a->size; at += LANES, indices += LANES) {
+            vec y = a->normal ? draw_normals(key, indices) : draw_uniforms(key, indices);
+            store_part(a->y + sample * a->size + at, y, a->size - at);
+        }
+    }
+}
 
 KERNEL(dropout, DropoutArguments) {
     for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
-        uint32_t number = a->random[1] + (uint32_t)(job->first_sample + sample);
-        uint32_t key = key_of(a->random, a->stream, number);
+        uint32_t key = sample_key(a->random, a->stream, job, sample);
         uvec counters = (uvec)lane_numbers() * GOLDEN;
         for (ptrdiff_t at = 0; at < a->size; at += LANES, counters += LANES * GOLDEN) {
             uvec bits = counters ^ key;
@@ -34,29 +63,65 @@ KERNEL(dropout, DropoutArguments) {
     }
 }
 
-INLINE ptrdiff_t draw_shift(const JitterArguments *a, uint32_t key, int axis) {
-    ptrdiff_t reach = a->reach[axis];
-    ptrdiff_t shift =
-        (ptrdiff_t)(draw(key, 1 + (uint32_t)axis) % (uint32_t)(2 * reach + 1)) - reach;
-    return a->inverse ? -shift : shift;
+INLINE ptrdiff_t draw_shift(uint32_t key, const int *reach, int axis) {
+    return (ptrdiff_t)(draw(key, 1 + (uint32_t)axis) % (uint32_t)(2 * reach[axis] + 1)) -
+           reach[axis];
+}
+
+// Copies pixels from `last` backwards. Up to four channels move as one piece, whose excess the next
+// pixel overwrites, except at the ends of the run.
+INLINE void copy_mirrored(float *y, const float *last, ptrdiff_t pixels, ptrdiff_t channels) {
+    ptrdiff_t size = pixels * channels, at = 0;
+    while (at < size) {
+        for (; channels <= 4 && at >= 3 && at + 4 <= size; at += channels)
+            copy(y + at, last - at, 4);
+        for (ptrdiff_t c = 0; c < channels && at < size; c += LANES)
+            store_part(y + at + c, load_part(last - at + c, channels - c), channels - c);
+        at += channels;
+    }
 }
 
 KERNEL(jitter, JitterArguments) {
     ptrdiff_t channels = a->channels, width = a->width, row = width * channels;
-    zero(a->y, (ptrdiff_t)job->samples * a->height * row);
+    ptrdiff_t direction = a->inverse ? -1 : 1;
+    if (a->reach[0] || a->reach[1])
+        zero(a->y, (ptrdiff_t)job->samples * a->height * row);
     for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
-        uint32_t number = a->random[1] + (uint32_t)(job->first_sample + sample);
-        uint32_t key = key_of(a->random, a->stream, number);
-        ptrdiff_t down = draw_shift(a, key, 0), right = draw_shift(a, key, 1);
-        ptrdiff_t first = -least(-right, 0), stop = least(width + right, width);
+        uint32_t key = sample_key(a->random, a->stream, job, sample);
+        ptrdiff_t down = direction * draw_shift(key, a->reach, 0);
+        ptrdiff_t right = direction * draw_shift(key, a->reach, 1);
+        ptrdiff_t first = -least(-right, 0), pixels = least(width + right, width) - first;
         bool flips = a->flip && draw(key, 0) >> 31;
-        for (ptrdiff_t h = -least(-down, 0); h < least(a->height + down, a->height); h++) {
+        for (ptrdiff_t h = -least(-down, 0); pixels > 0 && h < least(a->height + down, a->height);
+             h++) {
             const float *x = a->x + (sample * a->height + h - down) * row;
-            float *y = a->y + (sample * a->height + h) * row;
-            for (ptrdiff_t c = 0; c < channels; c++)
-                for (ptrdiff_t w = first; w < stop; w++)
-                    y[w * channels + c] =
-                        x[(flips ? width - 1 - (w - right) : w - right) * channels + c];
+            float *y = a->y + (sample * a->height + h) * row + first * channels;
+            if (flips)
+                copy_mirrored(y, x + (width - 1 - first + right) * channels, pixels, channels);
+            else
+                copy(y, x + (first - right) * channels, pixels * channels);
+        }
+    }
+}
+
+INLINE double draw_between(uint32_t key, uint32_t index, const double *ends) {
+    return ends[0] + (ends[1] - ends[0]) * uniform(draw(key, index));
+}
+
+KERNEL(motion, MotionArguments) {
+    for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
+        uint32_t key = sample_key(a->random, a->stream, job, sample);
+        double angle = M_PI * draw_between(key, 3, a->half_turns);
+        double zoom = draw_between(key, 4, a->zoom);
+        double back[2][2] = {{cos(angle), -sin(angle)}, {sin(angle), cos(angle)}};
+        double down = (double)draw_shift(key, a->reach, 0);
+        double right = (double)draw_shift(key, a->reach, 1);
+        for (int axis = 0; axis < 2; axis++) {
+            double factor = (a->mirror[axis] && draw(key, 0) >> 31 ? -1 : 1) / zoom;
+            float *row = a->y + 6 * sample + 3 * axis;
+            row[0] = (float)(factor * back[axis][0]);
+            row[1] = (float)(factor * back[axis][1]);
+            row[2] = (float)(-factor * (back[axis][0] * down + back[axis][1] * right));
         }
     }
 }
@@ -101,7 +166,7 @@ INLINE int fractional_axis(int *tables, int *header, int at, int length, int out
 }
 
 KERNEL(fractional_tables, FractionalArguments) {
-    float u = ((float)(draw(key_of(a->random, a->stream, 0), 0) >> 9) + 0.5f) * 0x1p-23f;
+    float u = uniform(draw(key_of(a->random, a->stream, 0), 0));
     for (int axis = 0, at = 15; axis < 3; axis++)
         at = fractional_axis(a->tables, a->tables + 5 * axis, at, a->lengths[axis],
                              a->outputs[axis], a->kernel[axis], u);

@@ -140,15 +140,16 @@ __global__ void pool_grad(Shapes shapes, const int *tables, const T *dy, T *dx, 
     dx[input] = narrow<T>(sum.total());
 }
 
-// Gather and scatter take (batch, positions, channels), and ignore an index that is no position.
+// Gather and scatter take (batch, positions, channels). An index that is no position reads the
+// last, and writes nothing.
 __global__ void gather(int count, int outputs, int positions, int channels, const float *x,
                        const int *indices, float *y) {
     const int i = thread_index();
     if (i >= count)
         return;
-    const int sample = i / channels / outputs, index = indices[i];
-    const bool inside = index >= 0 && index < positions;
-    y[i] = inside ? x[(sample * positions + index) * channels + i % channels] : 0;
+    const int sample = i / channels / outputs;
+    const int index = indices[i] >= 0 && indices[i] < positions ? indices[i] : positions - 1;
+    y[i] = x[(sample * positions + index) * channels + i % channels];
 }
 
 // Indices may repeat, so one thread adds up all of a sample's channel, in order.

@@ -17,6 +17,22 @@ __device__ inline unsigned draw(unsigned key, unsigned stream, unsigned sample, 
     return mix(mix(mix(key + stream * GOLDEN) + sample) ^ index * GOLDEN);
 }
 
+__device__ inline float uniform(unsigned bits) { return ((bits >> 9) + 0.5f) / (1 << 23); }
+__device__ inline int shift(unsigned bits, int reach) {
+    return int(bits % (2 * reach + 1)) - reach;
+}
+
+// Normal numbers are by Box and Muller's method.
+__global__ void draws(int count, Divisor sample_size, unsigned stream, int normal,
+                      const unsigned *random, float *y) {
+    int sample = thread_index();
+    if (sample >= count)
+        return;
+    const int i = sample_size.peel(sample);
+    const auto u = [&](int at) { return uniform(draw(random[0], stream, random[1] + sample, at)); };
+    y[thread_index()] = normal ? sqrtf(-2 * logf(u(2 * i))) * sinpif(u(2 * i + 1) - 0.5f) : u(i);
+}
+
 __global__ void dropout(int count, Divisor sample_size, unsigned stream, unsigned threshold,
                         float scale, const unsigned *random, const float *x, float *y) {
     const int i = thread_index();
@@ -41,18 +57,40 @@ __global__ void jitter(int count, Jitter how, unsigned stream, const unsigned *r
     int column = how.width.peel(sample);
     int row = how.height.peel(sample);
     const auto bits = [&](int index) { return draw(random[0], stream, random[1] + sample, index); };
-    const auto shift = [&](int index, int reach) {
-        return (int(bits(index) % (2 * reach + 1)) - reach) * how.direction;
-    };
     const int height = how.height.value, width = how.width.value;
-    row -= shift(1, how.row_reach);
-    column -= shift(2, how.column_reach);
+    row -= shift(bits(1), how.row_reach) * how.direction;
+    column -= shift(bits(2), how.column_reach) * how.direction;
     if (how.flip && bits(0) >> 31)
         column = width - 1 - column;
     float value = 0;
     if (row >= 0 && row < height && column >= 0 && column < width)
         value = x[((sample * height + row) * width + column) * how.channels.value + channel];
     y[thread_index()] = value;
+}
+
+struct Motion {
+    int mirror[2], reach[2];
+};
+
+__global__ void motion(int samples, Motion how, float least_turns, float most_turns,
+                       float least_zoom, float most_zoom, unsigned stream, const unsigned *random,
+                       float *matrices) {
+    const int sample = thread_index();
+    if (sample >= samples)
+        return;
+    const auto bits = [&](int index) { return draw(random[0], stream, random[1] + sample, index); };
+    const float half_turns = least_turns + (most_turns - least_turns) * uniform(bits(3));
+    const float zoom = least_zoom + (most_zoom - least_zoom) * uniform(bits(4));
+    const float cosine = cospif(half_turns) / zoom, sine = sinpif(half_turns) / zoom;
+    const int down = shift(bits(1), how.reach[0]), right = shift(bits(2), how.reach[1]);
+#pragma unroll
+    for (int axis = 0; axis < 2; axis++) {
+        const float side = how.mirror[axis] && bits(0) >> 31 ? -1 : 1;
+        float *row = matrices + 6 * sample + 3 * axis;
+        row[0] = side * (axis ? sine : cosine);
+        row[1] = side * (axis ? cosine : -sine);
+        row[2] = -(row[0] * down + row[1] * right);
+    }
 }
 
 struct FractionalAxis {
@@ -96,7 +134,7 @@ struct FractionalAxes {
 // Thread i writes the lists of output i and of input i, on every axis.
 __global__ void fractional_tables(FractionalAxes sizes, unsigned stream, const unsigned *random,
                                   int *tables) {
-    const float u = ((draw(random[0], stream, 0, 0) >> 9) + 0.5f) / (1 << 23);
+    const float u = uniform(draw(random[0], stream, 0, 0));
     const int i = thread_index();
     int out2in = AXES * FIELDS;
 #pragma unroll

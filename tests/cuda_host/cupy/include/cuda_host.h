@@ -25,6 +25,8 @@ struct Half {
 };
 inline float to_float(Half half) { return half.value; }
 inline Half to_half(float value) { return {_Float16(value)}; }
+inline float sinpif(float x) { return float(std::sin(M_PI * x)); }
+inline float cospif(float x) { return float(std::cos(M_PI * x)); }
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }

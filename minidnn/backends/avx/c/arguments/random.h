@@ -16,6 +16,21 @@ typedef struct {
 } JitterArguments;
 
 typedef struct {
+    float *y;
+    const uint32_t *random;
+    uint32_t stream;
+    int size, normal;
+} DrawArguments;
+
+typedef struct {
+    float *y;
+    const uint32_t *random;
+    uint32_t stream;
+    int mirror[2], reach[2];
+    double half_turns[2], zoom[2];
+} MotionArguments;
+
+typedef struct {
     int *tables;
     const uint32_t *random;
     uint32_t stream;

@@ -1,0 +1,155 @@
+// Reading between the cells: by weighted lists, or through each sample's own matrix.
+#pragma once
+
+#include "kernel.h"
+#include "arguments/resampling.h"
+
+// One output. `taps` is a constant for the usual lists, whose weights then stay in registers.
+INLINE void resample_output(int taps, const ResampleArguments *a, int first, const float *x,
+                            float *restrict y) {
+    for (ptrdiff_t at = 0, inner = a->inner; at < inner; at += LANES) {
+        vec sum = splat(0);
+        for (int k = 0; k < taps; k++)
+            sum +=
+                a->weights[first + k] * load_part(x + a->cells[first + k] * inner + at, inner - at);
+        prefetch_ahead(y + at);
+        store_part(y + at, sum, inner - at);
+    }
+}
+
+KERNEL(resample, ResampleArguments) {
+    Range own = share(job, (ptrdiff_t)job->samples * a->outer * a->outputs, 1);
+    const float *x = a->x + own.start / a->outputs * a->length * a->inner;
+    for (ptrdiff_t row = own.start, output = row % a->outputs; row < own.stop; row++) {
+        int first = a->starts[output], taps = a->starts[output + 1] - first;
+        if (taps == 2)
+            resample_output(2, a, first, x, a->y + row * a->inner);
+        else
+            resample_output(taps, a, first, x, a->y + row * a->inner);
+        if (++output == a->outputs)
+            output = 0, x += (ptrdiff_t)a->length * a->inner;
+    }
+}
+
+// A warp works on a copy of the sample in a frame, one cell wide before each axis and two after it.
+// Positions are held within that, so no cell needs a test. Vectors find the cells and weights of a
+// run of pixels, and then each pixel's channels are blended together: that beats gathers.
+enum { FRAME = 3, WARP_RUN = 64 };
+
+typedef struct {
+    int corner[WARP_RUN]; // The offset of the first of four cells in the framed sample.
+    float down[WARP_RUN], right[WARP_RUN]; // How far towards the others the position lies.
+} WarpRun;
+
+INLINE ptrdiff_t framed_line(const WarpArguments *a) {
+    return (ptrdiff_t)(a->width + FRAME) * a->channels;
+}
+
+INLINE void locate_run(WarpRun *run, const WarpArguments *a, const float *matrix, int row,
+                       int column, int pixels) {
+    float lengths[2] = {(float)a->height, (float)a->width};
+    float i = (float)row - (lengths[0] - 1) / 2;
+    for (int at = 0; at < pixels; at += LANES) {
+        vec j = __builtin_convertvector(lane_numbers() + column + at, vec) - (lengths[1] - 1) / 2;
+        ivec cells[2];
+        UNROLL for (int axis = 0; axis < 2; axis++) {
+            const float *m = matrix + 3 * axis;
+            vec position = m[1] * j + (m[0] * i + m[2] + (lengths[axis] + 1) / 2 + a->offset);
+            position = at_most(where(position > 0, position), splat(lengths[axis] + 1));
+            cells[axis] = __builtin_convertvector(position, ivec);
+            // Past 2^24 cells, the float that limits a position is itself rounded.
+            ivec last = splat_int((axis ? a->width : a->height) + 1);
+            cells[axis] = (ivec)choose(cells[axis] > last, (vec)last, (vec)cells[axis]);
+            store((axis ? run->right : run->down) + at,
+                  position - __builtin_convertvector(cells[axis], vec));
+        }
+        store_indices(run->corner + at, (cells[0] * (a->width + FRAME) + cells[1]) * a->channels,
+                      LANES);
+    }
+}
+
+// Every byte of the frame gets `outside`. So do the spare elements after it, which wide loads
+// touch.
+OUTLINED void frame_sample(const WarpArguments *a, const float *x) {
+    ptrdiff_t line = framed_line(a), length = (ptrdiff_t)a->width * a->channels;
+    float *row = a->framed + line + a->channels, *done = a->framed;
+    for (int i = 0; i < a->height; i++, done = row + length, row += line) {
+        memset(done, a->outside, (size_t)(row - done) * sizeof(float));
+        copy(row, x + i * length, length);
+    }
+    memset(done, a->outside, (size_t)(2 * line + 2 * a->channels + 4) * sizeof(float));
+}
+
+typedef float four __attribute__((vector_size(4 * sizeof(float)), aligned(4), may_alias));
+
+#define BLEND(from, to, share) ((from) + (share) * ((to) - (from)))
+
+// Up to four channels are one piece, whose excess the next pixel overwrites while y has `room`.
+INLINE void blend_run(const WarpArguments *a, const WarpRun *run, int pixels, float *y,
+                      ptrdiff_t room) {
+    ptrdiff_t channels = a->channels, line = framed_line(a), at = 0;
+    ptrdiff_t pieces = channels > 4 || room < 4 ? 0 : least(pixels, (room - 4) / channels + 1);
+    for (; at < pieces; at++, y += channels) {
+        const float *upper = a->framed + run->corner[at], *lower = upper + line;
+        four left = BLEND(*(const four *)upper, *(const four *)lower, run->down[at]);
+        four right = BLEND(*(const four *)(upper + channels), *(const four *)(lower + channels),
+                           run->down[at]);
+        *(four *)y = BLEND(left, right, run->right[at]);
+    }
+    for (; at < pixels; at++, y += channels)
+        for (ptrdiff_t c = 0; c < channels; c += LANES) {
+            vec sides[2];
+            UNROLL for (int side = 0; side < 2; side++) {
+                const float *upper = a->framed + run->corner[at] + side * channels + c;
+                vec from = load_part(upper, channels - c);
+                sides[side] = BLEND(from, load_part(upper + line, channels - c), run->down[at]);
+            }
+            store_part(y + c, BLEND(sides[0], sides[1], run->right[at]), channels - c);
+        }
+}
+
+INLINE void pick_run(const WarpArguments *a, const WarpRun *run, int pixels, float *y) {
+    for (ptrdiff_t c = 0; c < a->channels; c++)
+        for (ptrdiff_t at = 0; at < pixels; at++)
+            copy(y + at * a->channels + c, a->framed + run->corner[at] + c, 1);
+}
+
+INLINE void spread_run(const WarpArguments *a, const WarpRun *run, int pixels, const float *x) {
+    for (ptrdiff_t at = 0; at < pixels; at++, x += a->channels)
+        for (int cell = 0; cell < 4; cell++) {
+            int lower = cell / 2, right = cell % 2;
+            float weight = (lower ? run->down[at] : 1 - run->down[at]) *
+                           (right ? run->right[at] : 1 - run->right[at]);
+            float *sum = a->framed + run->corner[at] + lower * framed_line(a) + right * a->channels;
+            for (ptrdiff_t c = 0; c < a->channels; c++)
+                sum[c] += weight * x[c];
+        }
+}
+
+KERNEL(warp, WarpArguments) {
+    ptrdiff_t length = (ptrdiff_t)a->width * a->channels, size = a->height * length;
+    ptrdiff_t line = framed_line(a);
+    for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
+        const float *x = (const float *)a->x + sample * size;
+        float *y = (float *)a->y + sample * size;
+        if (a->mode == WARP_TRANSPOSED)
+            zero(a->framed, (a->height + FRAME) * line);
+        else
+            frame_sample(a, x);
+        for (int row = 0; row < a->height; row++)
+            for (int column = 0; column < a->width; column += WARP_RUN) {
+                WarpRun run;
+                int pixels = (int)least(a->width - column, WARP_RUN);
+                ptrdiff_t at = row * length + (ptrdiff_t)column * a->channels;
+                locate_run(&run, a, a->matrix + 6 * sample, row, column, pixels);
+                if (a->mode == WARP_BILINEAR)
+                    blend_run(a, &run, pixels, y + at, size - at);
+                else if (a->mode == WARP_NEAREST)
+                    pick_run(a, &run, pixels, y + at);
+                else
+                    spread_run(a, &run, pixels, x + at);
+            }
+        for (int row = 0; a->mode == WARP_TRANSPOSED && row < a->height; row++)
+            copy(y + row * length, a->framed + (row + 1) * line + a->channels, length);
+    }
+}
