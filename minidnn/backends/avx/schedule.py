@@ -140,7 +140,8 @@ class Schedule:
                 for call in stage.chain
                 if call.cheap and call.writes[0].storage.space is Space.TEMPORARY
             }
-            stage.chain = _recomputing(stage.chain, makers)
+            twins: dict[Storage, Storage] = {}
+            stage.chain = [new for call in stage.chain for new in _with_makers(call, makers, twins)]
             makers.update(made)
 
     def _local_storages(self) -> set[Storage]:
@@ -198,22 +199,20 @@ class _History:
         return stage
 
 
-def _recomputing(chain: list[Call], makers: dict[Storage, Call]) -> list[Call]:
-    """The chain, with each of `makers` repeated into a twin storage just before it is needed."""
-    twins: dict[Storage, Storage] = {}
+def _with_makers(
+    call: Call, makers: dict[Storage, Call], twins: dict[Storage, Storage]
+) -> Iterator[Call]:
+    """The call, after those of `makers` that it needs, which are repeated into twin storages."""
 
     def redirected(buffer: Buffer) -> Buffer:
-        return replace(buffer, storage=twins[buffer.storage]) if buffer.storage in twins else buffer
+        return replace(buffer, storage=twins.get(buffer.storage, buffer.storage))
 
-    def with_makers(call: Call) -> Iterator[Call]:
-        for storage in (buffer.storage for buffer in call.reads):
-            if storage in makers and storage not in twins:
-                twins[storage] = replace(storage)
-                yield from with_makers(makers[storage])
-        reads_twin = any(buffer.storage in twins for buffer in call.buffers)
-        yield replace(call, fields=with_buffers(call.fields, redirected)) if reads_twin else call
-
-    return [each for call in chain for each in with_makers(call)]
+    for storage in (buffer.storage for buffer in call.reads):
+        if storage in makers and storage not in twins:
+            twins[storage] = replace(storage)
+            yield from _with_makers(makers[storage], makers, twins)
+    has_twin = any(buffer.storage in twins for buffer in call.buffers)
+    yield replace(call, fields=with_buffers(call.fields, redirected)) if has_twin else call
 
 
 def _is_weights(buffer: Buffer) -> bool:
