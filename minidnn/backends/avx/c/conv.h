@@ -39,6 +39,7 @@ typedef struct {
     const float *x, *packed;
     ptrdiff_t at; // Of the panel's first column in y.
     int width;
+    Forecast *forecast;
     vec bias[2];
 } Panel;
 
@@ -123,6 +124,7 @@ INLINE void plain_tiles(int vectors, ConvKind kind, const ConvArguments *a, cons
     int rows = full_height(vectors), uneven = kind == DEPTHWISE ? rows : 2 * rows;
     for (; stop - row >= uneven || stop - row == rows; row += rows) {
         Tile tile;
+        fetch_ahead(panel->forecast, a->depth * rows * vectors);
         sum_tile(rows, vectors, kind, tile, a, panel, row);
         store_tile(rows, vectors, tile, a, a->rows.out + row, panel->at, panel->width);
     }
@@ -185,6 +187,7 @@ INLINE void convolve(ConvKind kind, const ConvArguments *a, const Job *job) {
                     .packed = a->packed + index * a->depth * PANEL,
                     .at = sample * a->rows.out_stride + starts[1] + column,
                     .width = (int)least(a->columns - column, PANEL),
+                    .forecast = job->forecast,
                 };
                 for (int at = 0; a->bias && at < panel.width; at += LANES)
                     panel.bias[at / LANES] = load_part(a->bias + channel + at, panel.width - at);

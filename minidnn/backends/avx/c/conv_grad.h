@@ -13,6 +13,7 @@ typedef struct {
     ptrdiff_t dy_stride, channels;
     int pixels, width;
     bool fresh;
+    Forecast *forecast;
 } GradBlock;
 
 INLINE void accumulate(float *to, vec v, int lanes, bool fresh) {
@@ -87,6 +88,7 @@ INLINE void grad_panel(bool depthwise, GradBlock block, Range taps) {
     }
     for (ptrdiff_t k = taps.start, rows; k < taps.stop; k += rows) {
         rows = tile_rows(taps.stop - k, vectors);
+        fetch_ahead(block.forecast, block.pixels * rows * vectors);
         if (depthwise) {
             depthwise_grad_taps(rows, block, k);
         } else if (rows < full_height(vectors)) {
@@ -124,6 +126,7 @@ INLINE void weight_gradient(bool depthwise, const ConvGradArguments *a, const Jo
                     .pixels = (int)least(count - pixel, PIXEL_BLOCK),
                     .width = (int)least(a->columns - column, PANEL),
                     .fresh = job->fresh && sample == 0 && pixel == 0,
+                    .forecast = job->forecast,
                 };
                 grad_panel(depthwise, block, taps);
             }

@@ -22,18 +22,47 @@ static void run_call(const Plan *plan, const Call *call, const Job *job, int gro
     call->kernel(arguments, job);
 }
 
+// Lists the batched arrays of a task's calls, for the pass that starts `done` samples in.
+static void make_forecast(const Plan *plan, const Task *task, int done, Forecast *forecast) {
+    const Span *full = forecast->spans + sizeof forecast->spans / sizeof(Span);
+    const Call *calls = plan->calls + task->first_call;
+    for (const Call *call = calls; call < calls + task->calls; call++)
+        for (const Pointer *p = call->pointers; p < call->pointers + call->pointer_count; p++) {
+            uintptr_t start = (uintptr_t)plan->bases[p->base] +
+                              (uintptr_t)(p->offset + p->per_sample * (task->first_sample + done));
+            bool is_new = p->per_sample && forecast->stop < full;
+            for (const Span *span = forecast->spans; is_new && span < forecast->stop; span++)
+                is_new = span->next != start;
+            if (is_new)
+                *forecast->stop++ = (Span){start, start + (uintptr_t)(p->per_sample * task->pass)};
+        }
+}
+
 static void run_task(const void *opaque, int index, int thread) {
     const Context *context = opaque;
     const Plan *plan = context->plan;
     const Task *task = &plan->tasks[context->stage->first_task + index];
+    int likely = thread == 0 ? index + 1 : index - 1; // As threads.c hands them out.
+    bool has_next = likely >= 0 && likely < context->stage->tasks;
+    const Task *next = has_next ? task + (likely - index) : NULL;
     // Every thread must round alike, whatever mode another library left it in.
     uint64_t previous_mode = float_mode();
     set_float_mode(default_float_mode() | (plan->flush_denormals ? FLUSH_DENORMALS : 0));
 
     for (int done = 0; done < task->samples; done += task->pass) {
         int left = task->samples - done;
-        Job job = {task->first_sample + done, left < task->pass ? left : task->pass, task->part,
-                   task->parts, done == 0};
+        Forecast forecast;
+        forecast.next = forecast.stop = forecast.spans;
+        if (left > task->pass)
+            make_forecast(plan, task, done + task->pass, &forecast);
+        else if (next && next->first_call == task->first_call && task->parts == 1)
+            make_forecast(plan, next, 0, &forecast);
+        Job job = {task->first_sample + done,
+                   left < task->pass ? left : task->pass,
+                   task->part,
+                   task->parts,
+                   done == 0,
+                   &forecast};
         for (int call = task->first_call; call < task->first_call + task->calls; call++) {
             double start = plan->seconds ? seconds_now() : 0;
             run_call(plan, &plan->calls[call], &job, task->group, thread);

@@ -1,11 +1,23 @@
 // What Python hands to C: a plan of stages, tasks and kernel calls. cffi parses this file, so it
 // has no preprocessor lines; api.h includes it.
 
+typedef struct {
+    uintptr_t next, stop;
+} Span;
+
+// The memory of the samples that a thread expects to take next. Kernels that are bound by
+// arithmetic fetch it as they go, so that the others find it in cache.
+typedef struct {
+    Span *next, *stop;
+    Span spans[16];
+} Forecast;
+
 // The share of a call's work that one invocation does. Batched pointers start at its first sample.
 typedef struct {
     int first_sample, samples;
     int part, parts;
     int fresh; // The task's first pass: sums over samples start here instead of growing.
+    Forecast *forecast;
 } Job;
 
 typedef void (*Kernel)(const void *arguments, const Job *job);

@@ -42,6 +42,7 @@ typedef struct {
     float *c;
     ptrdiff_t a_row, a_step, a_plane, b_plane;
     int depth;
+    Forecast *forecast;
 } Products;
 
 INLINE void product_tile(int rows, int vectors, const Products *p, ptrdiff_t row, ptrdiff_t plane) {
@@ -62,6 +63,7 @@ INLINE void multiply_planes(Products products, ptrdiff_t count, int vectors) {
     for (ptrdiff_t plane = 0; plane < PLANES; plane++)
         for (ptrdiff_t row = 0, rows; row < count; row += rows) {
             rows = tile_rows(count - row, vectors);
+            fetch_ahead(products.forecast, products.depth * rows * vectors);
             WITH_TILE(product_tile, rows, vectors, &products, row, plane)
         }
 }
@@ -152,7 +154,7 @@ INLINE void finish_tile(int size, const WinogradArguments *a, ptrdiff_t sample, 
 }
 
 INLINE void winograd_block(const WinogradArguments *a, ptrdiff_t sample, ptrdiff_t first,
-                           ptrdiff_t tiles, Range panels) {
+                           ptrdiff_t tiles, Range panels, Forecast *f) {
     ptrdiff_t padded = divide_up(a->inputs, LANES) * LANES, plane = tiles * padded + PLANE_GAP;
     float *inputs = a->scratch, *products = inputs + PLANES * plane;
     const float *x = a->x + sample * a->rows.in_stride;
@@ -164,7 +166,7 @@ INLINE void winograd_block(const WinogradArguments *a, ptrdiff_t sample, ptrdiff
         int vectors = panel_vectors(a->columns - panel * PANEL);
         const float *filters = a->transformed + panel * PLANES * filter_plane(a->inputs);
         multiply_planes((Products){inputs, filters, products, padded, 1, plane,
-                                   filter_plane(a->inputs), a->inputs},
+                                   filter_plane(a->inputs), a->inputs, f},
                         tiles, vectors);
         for (ptrdiff_t tile = 0; tile < tiles; tile++)
             for (int at = 0; at < vectors * LANES; at += LANES) {
@@ -184,7 +186,7 @@ KERNEL(winograd, WinogradArguments) {
         for (ptrdiff_t first = tiles.start, size; first < tiles.stop; first += size) {
             size = even_block(tiles.stop - first, a->block);
             if (panels.start < panels.stop)
-                winograd_block(a, sample, first, size, panels);
+                winograd_block(a, sample, first, size, panels, job->forecast);
         }
     }
 }
@@ -229,7 +231,7 @@ INLINE void add_taps(int kernel, const WinogradGradArguments *a, const float *pr
 enum { CHANNEL_BLOCK = 16 }; // Input channels whose products are kept at once: one cache line.
 
 INLINE void winograd_grad_block(const WinogradGradArguments *a, ptrdiff_t sample, Range tiles,
-                                Range panels, bool fresh) {
+                                Range panels, bool fresh, Forecast *f) {
     ptrdiff_t count = tiles.stop - tiles.start, padded = divide_up(a->inputs, LANES) * LANES;
     ptrdiff_t in_plane = count * padded + PLANE_GAP, dy_plane = count * PANEL + PLANE_GAP;
     float *inputs = a->scratch, *gradients = inputs + PLANES * in_plane;
@@ -246,7 +248,7 @@ INLINE void winograd_grad_block(const WinogradGradArguments *a, ptrdiff_t sample
         for (ptrdiff_t channel = 0; channel < a->inputs; channel += CHANNEL_BLOCK) {
             ptrdiff_t rows = least(a->inputs - channel, CHANNEL_BLOCK);
             multiply_planes((Products){inputs + channel, gradients, products, 1, padded, in_plane,
-                                       dy_plane, (int)count},
+                                       dy_plane, (int)count, f},
                             rows, panel_vectors(width));
             float *dweights = a->dweights + channel * a->columns + column;
             if (a->kernel == 3)
@@ -263,7 +265,7 @@ KERNEL(winograd_grad, WinogradGradArguments) {
         for (Range tiles = {0, 0}; tiles.stop < count; tiles.start = tiles.stop) {
             tiles.stop += even_block(count - tiles.start, a->block);
             bool fresh = job->fresh && sample == 0 && tiles.start == 0;
-            winograd_grad_block(a, sample, tiles, panels, fresh);
+            winograd_grad_block(a, sample, tiles, panels, fresh, job->forecast);
         }
     }
 }
