@@ -271,7 +271,7 @@ class Model:
         Returns each logged value by epoch. An interrupted epoch over arrays is continued, and
         counts as the first. With `comm`, an MPI communicator, its ranks share each batch.
         `stratify` gives each class its share of `validation_split`. A data set's classes are
-        matched to `class_names` by name, and replace them if they have none in common.
+        matched to `class_names` by name, and replace them if it has any others.
         """
 
         def train() -> History:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidnn.buffers import Array
-from minidnn.errors import DataError, listing
+from minidnn.errors import DataError, listing, warn
 from minidnn.training.samples import is_dataset
 
 
@@ -40,13 +40,19 @@ def names_of(data: Any) -> list[str] | None:
 
 
 def is_new_task(data: Any, names: Sequence[str] | None) -> bool:
-    """Whether training on `data` replaces the network's `names`, as it shares none of them."""
+    """Whether training on `data` replaces the network's `names`, as it has other classes."""
     own = names_of(data)
     if not own or not names:
         return bool(own)
     if len(own) < len(names) and _are_numbers(own) and not _are_numbers(names):
         return False  # Some of the network's classes, by number.
-    return set(_normal(own)).isdisjoint(_normal(names))
+    unknown = set(_normal(own)).difference(_normal(names))
+    if 0 < len(unknown) < len(own):
+        warn(
+            f"fit: the network has no class {listing(sorted(unknown))}, so its outputs now stand "
+            f"for {listing(own, 12)}, in place of {listing(names, 12)}"
+        )
+    return bool(unknown)
 
 
 def matched(data: Any, names: Sequence[str] | None) -> Any:
@@ -61,6 +67,12 @@ def matched(data: Any, names: Sequence[str] | None) -> Any:
         if not digits.keys() >= set(own):
             return data
         numbers = digits
+    elif len(own) == len(names) and numbers.keys().isdisjoint(_normal(own)):
+        warn(
+            f"the data's classes, {listing(own)}, share no name with the network's, "
+            f"{listing(names)}, so they are matched by their order"
+        )
+        return data
     table = np.array([numbers.get(name, -1) for name in _normal(own)])
     renumber = functools.partial(_renumbered, table, own, list(names))
     if is_dataset(data):

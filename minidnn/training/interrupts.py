@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,9 +10,6 @@ from types import FrameType
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
-# What `signal` wraps. Its wrappers look every handler up in an enum, which slows a small
-# `train_step` by a quarter.
-signal = importlib.import_module("_signal")
 # Those that people and job schedulers send to have a run stop or save.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]

@@ -54,7 +54,7 @@ def test_a_stream_with_names_is_matched_too():
 
 def test_a_class_that_the_network_lacks_is_named():
     net, data = perfect(COLOURS), Dataset(np.eye(3), [0, 1, 2], ["blue", "pink", "red"])
-    for call in (net.evaluate, net.fit, lambda d: net.fit(colours(COLOURS), validation_data=d)):
+    for call in (net.evaluate, lambda d: net.fit(colours(COLOURS), validation_data=d)):
         with pytest.raises(nn.DataError, match="no class 'pink': it knows 'blue', 'green', 'red'"):
             call(data)
     assert net.class_names == COLOURS
@@ -106,3 +106,13 @@ def test_stratify_needs_classes_and_a_split():
     net.compile("sgd", "mse")
     with pytest.raises(nn.MinidnnError, match="stratify needs a loss on classes"):
         net.fit(np.eye(3), np.eye(3), validation_split=0.3, stratify=True)
+
+
+def test_other_names_still_train_and_score_by_position_with_a_warning():
+    net = perfect(COLOURS)
+    with pytest.warns(UserWarning, match="matched by their order"):
+        scores = net.evaluate(Dataset(np.eye(3), [0, 1, 2], ["bleu", "vert", "rouge"]))
+    assert scores["accuracy"] == 1
+    with pytest.warns(UserWarning, match="no class 'pink', so its outputs now stand for"):
+        net.fit(Dataset(np.eye(3), [0, 1, 2], ["blue", "pink", "red"]), verbose=False)
+    assert net.class_names == ["blue", "pink", "red"]
