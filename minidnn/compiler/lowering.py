@@ -6,6 +6,7 @@ scale0, ... for losses; `random`, and rates0, ... for each cohort, are described
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +18,8 @@ from minidnn.buffers import Array, Buffer, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
 from minidnn.compiler.layout import OPTIMIZER_ARENAS, Layout
+from minidnn.compiler.moved_targets import MovedTargets
+from minidnn.compiler.moves import Moves, moves_of_outputs
 from minidnn.ir.tape import Tape, by_channel
 
 
@@ -41,6 +44,7 @@ class Head(NamedTuple):
     loss: Scorer
     takes_labels: bool
     weighted: bool
+    classifies: bool  # Its metric is the accuracy.
 
 
 class Lowering:
@@ -65,6 +69,7 @@ class Lowering:
             values[node] = node.emit(tape, reads, weights)
         tape.layer = ""
         self.outputs = [values[tensor] for tensor in topology.outputs]
+        self._revealed: Sequence[int] = ()
 
     def predict(self) -> ops.Program:
         self._return_outputs()
@@ -121,7 +126,12 @@ class Lowering:
         return tape.finish()
 
     def reveal(self, outputs: Sequence[int]) -> None:
-        """Have the program also return these outputs, channels last, as y0, ..."""
+        """Have the program also return these outputs, channels last, as y0, ...
+
+        Where augmentation moves their targets, those come as moved0, ..., and visible0, ... is 0
+        for the rows that do not count.
+        """
+        self._revealed = outputs
         for index in outputs:
             self.tape.output(f"y{index}", self.outputs[index])
 
@@ -160,6 +170,7 @@ class Lowering:
 
     def _score(self, heads: Sequence[Head]) -> tuple[Buffer, ...]:
         tape, all_scores = self.tape, []
+        moves = moves_of_outputs(self.topology) if tape.training else [{}] * len(heads)
         for index, (head, y) in enumerate(zip(heads, map(by_channel, self.outputs), strict=True)):
             rows = y.shape[1:2]
             form = (rows, np.int32) if head.takes_labels else (y.shape[1:], tape.dtype)
@@ -169,11 +180,23 @@ class Lowering:
             if tape.training:
                 op.scale = Buffer.new(Space.INPUT, (1,), tape.dtype, name=f"scale{index}")
                 op.dy = tape.like(y)
-            head.loss.emit(tape, op)
+            if moves[index]:
+                all_scores.append(self._score_moved(index, head, op, moves[index]))
+            else:
+                head.loss.emit(tape, op)
+                all_scores.append(op.scores)
             if op.dy:
                 self.gradients.add(y, op.dy)
-            all_scores.append(op.scores)
         return tuple(all_scores)
+
+    def _score_moved(self, index: int, head: Head, op: ops.Loss, moves: Moves) -> Buffer:
+        tape = self.tape
+        targets = MovedTargets(tape, self.topology, self.topology.outputs[index].shape, moves)
+        scored = targets.score(op, functools.partial(head.loss.emit, tape), head.classifies)
+        if index in self._revealed:
+            tape.output(f"moved{index}", scored.target)
+            tape.output(f"visible{index}", scored.visible)
+        return scored.scores
 
     def _backward(self, forward: Sequence[ops.Op]) -> None:
         self.gradients.propagate(forward)

@@ -143,3 +143,12 @@ class Slice(AlongAxis):
         shape = inputs[0].shape[1:]
         corner = self._replaced((0,) * len(shape), self._range(shape).start)
         return tape.crop(inputs[0], corner, self._output_shape(shape))
+
+
+def offsets_of_centre(layer: Slice | ZeroPad2D, shape: Shape) -> list[float]:
+    """How far the output's centre lies from that of an input of this shape, along its axes."""
+    if isinstance(layer, ZeroPad2D):
+        return [(after - before) / 2 for before, after in layer.padding]
+    sliced, cells = layer._sample_axis(shape), layer._range(shape)
+    offset = (cells.start + cells.stop - shape[sliced]) / 2
+    return [offset if axis == sliced else 0.0 for axis in range(len(shape))]

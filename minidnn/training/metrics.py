@@ -92,15 +92,26 @@ class Meter:
         self.metrics[name] = metric
         self.parts.update(dict.fromkeys(FUNCTION_PARTS if callable(metric) else PARTS[metric]))
 
-    def measure(self, outputs: Array, targets: Array, given: Callable[[], Array]) -> Seen:
-        """Of one batch. `targets` are as the loss takes them, and `given()` as the user has."""
+    def measure(
+        self,
+        outputs: Array,
+        targets: Array,
+        given: Callable[[], Array],
+        visible: Array | None = None,
+    ) -> Seen:
+        """Of one batch. `targets` are as the loss takes them, and `given()` as the user has.
+
+        `visible` is false for rows that augmentation brought from outside: functions get zeros.
+        """
         rows = outputs.reshape(-1, self.channels)
+        if visible is not None:
+            rows = np.where(visible[:, None], rows, 0)
         found = {"outputs": rows}
         if "targets" in self.parts:
             found["targets"] = np.array(given())  # A stream may use its array again.
         if any(isinstance(metric, str) for metric in self.metrics.values()):
             with np.errstate(all="ignore"):  # The guard reports outputs that are not finite.
-                found.update(self._compare(rows, targets))
+                found.update(self._compare(rows, targets, visible))
         return {part: [found[part]] for part in self.parts}
 
     def add(self, seen: Seen, more: Seen) -> None:
@@ -131,7 +142,7 @@ class Meter:
             for part in self.parts
         )
 
-    def _compare(self, rows: Array, targets: Array) -> dict[str, Array]:
+    def _compare(self, rows: Array, targets: Array, visible: Array | None) -> dict[str, Array]:
         are_labels = targets.dtype == np.int32
         targets = targets.ravel() if are_labels else targets.reshape(rows.shape)
         if self.kind == "classes":
@@ -140,7 +151,10 @@ class Meter:
             truth = targets > 0.5
         found = {"truth": truth}
         if are_labels and targets.min() < 0:  # Ignored.
-            rows, truth, targets = (array[targets >= 0] for array in (rows, truth, targets))
+            visible = targets >= 0
+        if visible is not None:
+            found["truth"] = np.where(visible, truth.T, -1).T
+            rows, truth, targets = (array[visible] for array in (rows, truth, targets))
 
         if "error" in self.parts:
             expected = targets[:, None] == np.arange(self.channels) if are_labels else targets
@@ -187,11 +201,11 @@ class Meter:
 
     def _auc(self, rows: Array, truth: Array) -> float:
         """The mean over the classes that have both positive and negative rows."""
-        if self.kind == "classes":
-            rows, truth = rows[truth >= 0], truth[truth >= 0]
-            if self.takes_logits:
-                with np.errstate(all="ignore"):
-                    rows = self._log_probabilities(rows)
+        counted = truth.reshape(len(truth), -1)[:, 0] >= 0
+        rows, truth = rows[counted], truth[counted]
+        if self.kind == "classes" and self.takes_logits:
+            with np.errstate(all="ignore"):
+                rows = self._log_probabilities(rows)
         areas = []
         for channel, scores in enumerate(rows.T):
             is_positive = truth == channel if self.kind == "classes" else truth[:, channel] != 0

@@ -57,7 +57,9 @@ class Targets:
     @property
     def head(self) -> Head:
         weighted = self._sample_weight is not None or self._class_weight is not None
-        return Head(self.objective.scorer, self.are_labels, weighted)
+        return Head(
+            self.objective.scorer, self.are_labels, weighted, self.objective.metric == "accuracy"
+        )
 
     def weigh_samples(self, sample_weight: Any) -> None:
         weights, count = as_array("sample_weight", sample_weight), self.array.shape[0]
@@ -108,6 +110,14 @@ class Targets:
         if self._class_weight is not None:
             weights *= self._class_weight[self._classes(values)]
         return TargetBatch(values, weights, float(weights.sum(dtype=np.float64)), counted)
+
+    def as_given(self, values: Array) -> Array:
+        """The values of a batch, back in the layout of `array`."""
+        if self.are_labels and self.loss.ignore_index is not None:
+            values = np.where(values < 0, self.loss.ignore_index, values)
+        if self._channels_first and not self.are_labels:
+            values = np.moveaxis(values.reshape(-1, *self.shape), -1, 1)
+        return values.reshape(-1, *self.array.shape[1:])
 
     def _recognise(self, outer: Shape) -> bool:
         """Whether the array holds labels."""

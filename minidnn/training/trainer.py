@@ -10,14 +10,15 @@ import numpy as np
 
 from minidnn import arguments, ops
 from minidnn.buffers import Array
+from minidnn.compiler.moved_targets import loses_cells
+from minidnn.compiler.moves import moves_of_outputs, refusal
 from minidnn.errors import ArgumentError, DivergenceError, ShapeError, StateError
 from minidnn.graph.layer import Tensor, label
 from minidnn.graph.topology import Topology
-from minidnn.layers.random import Augmentation
 from minidnn.runtime.engine import Engine
 from minidnn.training.distributed import ALONE, Ranks, Team
 from minidnn.training.interrupts import Shield
-from minidnn.training.losses import Loss, Objective, as_loss
+from minidnn.training.losses import CustomLoss, Loss, Objective, as_loss
 from minidnn.training.metrics import Meter, Seen, checked_metrics
 from minidnn.training.optimizers import as_optimizer
 from minidnn.training.probabilities import ON_LOGITS, final_squash
@@ -46,7 +47,7 @@ class Trainer:
         self.set_metrics(())
         self.last_rate: float | None = None
         self._has_weights = [bool(weights) for weights in engine.topology.weights.values()]
-        self._objection = _objection_to_augmentation(engine.topology)
+        self._objection = _objection_to_augmentation(engine.topology, self.losses)
         self._sums: list[float] = []
         self._steps = 0  # Since `start_sums`.
         self._running = False
@@ -261,11 +262,21 @@ class Trainer:
 
     def _measure(self, seen: list[Seen], batch: Batch, results: dict[str, Any], team: Team) -> None:
         """Every rank measures the whole batch, so that any of them can be saved at any step."""
+
+        def gathered(name: str) -> Array:
+            own = results[name].reshape(batch.size, -1)[: len(batch.share)]
+            return np.concatenate(team.all(own))
+
         for index in self.metered:
-            meter, own = self.meters[index], results[f"y{index}"].reshape(batch.size, -1)
-            outputs = np.concatenate(team.all(own[: len(batch.share)]))
-            given = functools.partial(batch.given[index].array.__getitem__, batch.rows)
-            meter.add(seen[index], meter.measure(outputs, batch.targets[index].values, given))
+            meter, targets, outputs = self.meters[index], batch.given[index], gathered(f"y{index}")
+            if f"moved{index}" in results:
+                moved, visible = gathered(f"moved{index}"), gathered(f"visible{index}") > 0
+                given = functools.partial(targets.as_given, moved)
+                found = meter.measure(outputs, moved, given, visible.ravel())
+            else:
+                given = functools.partial(targets.array.__getitem__, batch.rows)
+                found = meter.measure(outputs, batch.targets[index].values, given)
+            meter.add(seen[index], found)
 
     def _read(self, arena: str) -> Any:
         parameters = self.engine.parameters
@@ -278,18 +289,16 @@ def _add_masses(sums: list[float] | Array, batch: Batch) -> None:
         sums[SUMS * index + COUNTED] += targets.counted
 
 
-def _objection_to_augmentation(topology: Topology) -> str | None:
-    moved: dict[Tensor, Any] = {}
-    for node in topology.nodes:
-        earlier = next((moved[read] for read in node.operands if read in moved), None)
-        if earlier or isinstance(node.layer, Augmentation):
-            moved[node] = earlier or node.layer
-    for output in topology.outputs:
-        if output in moved and np.prod(output.shape[:-1]) > 1:
-            return (
-                f"{label(moved[output])} would move the images but not their per-pixel "
-                f"targets, of shape {output.shape}: augment both in a stream of batches"
-            )
+def _objection_to_augmentation(topology: Topology, losses: Sequence[Loss]) -> str | None:
+    """It stops only training: such a network can still be compiled, to be scored."""
+    try:
+        all_moves = moves_of_outputs(topology)
+    except ShapeError as error:
+        return str(error)
+    for output, moves, loss in zip(topology.outputs, all_moves, losses, strict=True):
+        if isinstance(loss, CustomLoss) and (move := loses_cells(moves)):
+            reason = f"{type(loss).__name__} cannot leave out the pixels that come from outside"
+            return str(refusal(move, output, reason))
     return None
 
 

@@ -86,10 +86,3 @@ def test_shift_takes_every_offset_equally_often_and_fills_with_zeros(backend):
 def test_a_shift_may_exceed_the_image(backend):
     y = alone(nn.RandomShift(10**6), backend).forward(IMAGES, training=True)
     assert not y.any()
-
-
-def test_augmentation_is_refused_with_per_pixel_targets():
-    net = nn.Sequential([nn.RandomFlip(), nn.Conv2D(2, 1)], (5, 6, 2), "numpy")
-    net.compile("sgd", "mse")
-    with pytest.raises(nn.ShapeError, match=r"RandomFlip.*per-pixel"):
-        net.fit(IMAGES, IMAGES, verbose=False)

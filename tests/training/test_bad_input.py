@@ -170,15 +170,6 @@ def test_targets_never_broadcast(backend):
             net.train_step(np.ones((3, 3)), y)
 
 
-def test_per_pixel_targets_cannot_be_augmented(backend):
-    net = nn.Sequential([nn.RandomFlip(), nn.Conv2D(2, 1)], (7, 7, 2), backend)
-    net.compile("sgd", "mse")
-    for call in (net.fit, net.train_step):
-        with pytest.raises(nn.ShapeError, match="RandomFlip"):
-            call(X, X)
-    assert net.evaluate(X, X)["loss"] > 0
-
-
 def regressor(backend, optimizer):
     net = nn.Sequential([nn.Dropout(0.1), nn.Dense(3), nn.BatchNorm(), nn.Dense(1)], (4,), backend)
     net.compile(optimizer, "mse")
