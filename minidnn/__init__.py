@@ -3,7 +3,7 @@
 import importlib as _importlib
 import sys as _sys
 
-from minidnn import data, functional, layers, plot
+from minidnn import data, functional, layers, math, plot
 from minidnn.backends.registry import available_backends, register_backend
 from minidnn.backends.threads import get_num_threads, set_num_threads
 from minidnn.diagnostics.gradient_check import gradient_check
@@ -81,6 +81,7 @@ __all__ = [
     "get_num_threads",
     "gradient_check",
     "load",
+    "math",
     "plot",
     "register_backend",
     "register_layer",

@@ -23,11 +23,14 @@ else:
 
 AnyOp = TypeVar("AnyOp", bound="Op")
 Reducer = Literal["max", "sum", "power"]
+Combiner = Literal[
+    "add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "not_less"
+]
 
 # Cells of the int32 "health" arena.
 STOPPED, OVERFLOWED, COMPLETED_STEPS = range(3)
 # Maps whose gradient is computed from their output. The others use their input.
-GRADIENT_FROM_OUTPUT = frozenset({"relu", "clip", "sigmoid", "tanh"})
+GRADIENT_FROM_OUTPUT = frozenset({"relu", "clip", "sigmoid", "tanh", "exp", "sqrt"})
 # Cross-entropy on probabilities raises smaller ones to this.
 PROBABILITY_FLOOR = 1e-12
 # Added before rounding down to the nearest cell. Just over a half, so no rounding decides a tie.
@@ -207,18 +210,37 @@ class MapGrad(Op):
 
 
 class Binary(Op):
-    """All three have one rank; `a` and `b` are repeated along their axes of length 1."""
+    """All three have one rank; `a` and `b` are repeated along their axes of length 1.
 
-    function: Literal["add", "multiply"]
+    "maximum" and "minimum" keep a NaN. "not_less" is 0 where a < b, and elsewhere 1.
+    """
+
+    function: Combiner
     a: Buffer
     b: Buffer
     y: Buffer
+    tie: float = 0.5  # The share of an extreme's gradient that `a` gets where it equals `b`.
 
 
 class Reduce(Op):
     """Sums `x` over the axes where `y`, of the same rank, has length 1."""
 
     x: Buffer
+    y: Buffer
+
+
+class ReduceMax(Op):
+    """As Reduce, but the largest value, or NaN if there is one. Both are batched."""
+
+    x: Buffer
+    y: Buffer
+
+
+class MatMul(Op):
+    """(batch, count, m, k) times (batch, count, k, n). For a shared matrix, Conv is faster."""
+
+    a: Buffer
+    b: Buffer
     y: Buffer
 
 

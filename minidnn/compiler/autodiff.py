@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from minidnn import ops
-from minidnn.buffers import Buffer, Space, Storage, broadcast_strides
+from minidnn.buffers import Buffer, Space, Storage
 from minidnn.compiler.builder import Builder
 from minidnn.compiler.copies import copy_gradient
 from minidnn.errors import ArgumentError
@@ -49,7 +50,7 @@ class Gradients:
                 raise _no_gradient(op, "it is missing from autodiff.RULES")
             self._tape.layer = op.layer
             results = {y: self.of(y) for y in op.writes if y.dtype.kind == "f"}
-            if not any(results.values()):
+            if op in self._tape.stopped or not any(results.values()):
                 continue
             if any(y.storage.space is Space.STATE for y in results):
                 raise _no_gradient(op, "it writes to an arena")
@@ -147,18 +148,67 @@ def _map(tape: Builder, op: ops.Map, dy: Buffer) -> Shares:
 
 
 def _binary(tape: Builder, op: ops.Binary, dy: Buffer) -> Shares:
-    for operand, other in ((op.a, op.b), (op.b, op.a)):
-        share = dy if op.function == "add" else tape.binary("multiply", dy, other)
+    for operand, share in zip((op.a, op.b), _broadcast_shares(tape, op, dy), strict=False):
         if operand.shape != share.shape or operand.batched != share.batched:
             share = tape.emit(ops.Reduce(share, tape.like(operand))).y
         yield operand, share
 
 
+def _broadcast_shares(tape: Builder, op: ops.Binary, dy: Buffer) -> Sequence[Buffer]:
+    """The gradients of `a` and `b`, each shaped like the result."""
+    a, b, y = op.a, op.b, op.y
+
+    def times(*factors: Buffer) -> Buffer:
+        return functools.reduce(functools.partial(tape.binary, "multiply"), factors)
+
+    def where(positive: Buffer, share: Buffer) -> Buffer:
+        """Elsewhere 0, even for a share that is not finite."""
+        if (positive.size, positive.batched) != (share.size, share.batched):
+            positive = tape.binary("add", tape.zeros(share), positive)
+        return tape.emit(ops.MapGrad("relu", positive.reshape(*y.shape), share, y.like())).dx
+
+    match op.function:
+        case "add":
+            return dy, dy
+        case "subtract":
+            return dy, tape.map("affine", dy, -1.0)
+        case "multiply":
+            return times(dy, b), times(dy, a)
+        case "divide":
+            da = tape.binary("divide", dy, b)
+            return da, tape.map("affine", times(da, y), -1.0)
+        case "power":  # As in PyTorch, a ** 0 is flat in a, and 0 ** b in b unless b < 0.
+            da = times(dy, b, tape.binary("power", a, tape.map("affine", b, 1.0, -1.0)))
+            db = times(dy, y, tape.map("log", a))
+            slanted = tape.binary("maximum", tape.map("abs", a), tape.map("affine", b, -1.0))
+            return where(tape.map("abs", b), da), where(slanted, db)
+        case "maximum" | "minimum":
+            high, low = tape.binary("not_less", a, b), tape.binary("not_less", b, a)
+            a_wins, b_wins = (high, low) if op.function == "maximum" else (low, high)
+            da = times(dy, tape.map("affine", b_wins, op.tie - 1, 1.0))
+            db = times(dy, tape.map("affine", a_wins, -op.tie, 1.0))
+            return where(a_wins, da), where(b_wins, db)
+        case "not_less":
+            return ()
+
+
 def _reduce(tape: Builder, op: ops.Reduce, dy: Buffer) -> Shares:
     if dy.batched:
-        yield op.x, tape.select(dy, op.x.shape[1:], ops.Strided(broadcast_strides(dy.shape[1:])))
+        yield op.x, tape.repeated(dy, op.x.shape[1:])
     else:
         yield op.x, tape.binary("add", tape.zeros(op.x), dy)
+
+
+def _reduce_max(tape: Builder, op: ops.ReduceMax, dy: Buffer) -> Shares:
+    """Equal maxima share the gradient evenly."""
+    winners = tape.binary("not_less", op.x, op.y)
+    count = tape.emit(ops.Reduce(winners, dy.like())).y
+    yield op.x, tape.binary("multiply", winners, tape.binary("divide", dy, count))
+
+
+def _matmul(tape: Builder, op: ops.MatMul, dy: Buffer) -> Shares:
+    yield op.a, tape.matmul(dy, tape.permute(op.b, (0, 2, 1)))
+    yield op.b, tape.matmul(tape.permute(op.a, (0, 2, 1)), dy)
 
 
 def _copy(tape: Builder, op: ops.Copy, dy: Buffer) -> Shares:
@@ -212,9 +262,10 @@ def _warp(tape: Builder, op: ops.Warp, dy: Buffer) -> Shares:
 def _host(tape: Builder, op: ops.Host, *dys: Buffer) -> Shares:
     if op not in tape.host_gradients:
         raise _no_gradient(op, "its function has no entry in host_gradients")
-    shares = tuple(map(tape.like, op.inputs))
+    operands = [x for x in op.inputs if x.dtype.kind == "f"]
+    shares = tuple(map(tape.like, operands))
     tape.emit(ops.Host(tape.host_gradients[op], dys, shares))
-    yield from zip(op.inputs, shares, strict=True)
+    yield from zip(operands, shares, strict=True)
 
 
 # Every op. A rule gets the gradient of each float result, and yields its operands' shares.
@@ -229,6 +280,8 @@ RULES: dict[type[ops.Op], Callable[..., Shares]] = {
     ops.Map: _map,
     ops.Binary: _binary,
     ops.Reduce: _reduce,
+    ops.ReduceMax: _reduce_max,
+    ops.MatMul: _matmul,
     ops.Copy: _copy,
     ops.Moments: _moments,
     ops.Norm: _norm,

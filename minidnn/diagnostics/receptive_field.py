@@ -132,6 +132,10 @@ def _through_op(op: ops.Op, mask: Array) -> Iterator[tuple[Buffer, Array]]:
         reached[sources[op.target.view(mask.ravel(), op.block)]] = True
         yield op.x, reached.reshape(op.x.shape)
         return
+    if isinstance(op, ops.MatMul):
+        yield op.a, np.asarray(mask.any(axis=-1, keepdims=True))
+        yield op.b, np.asarray(mask.any(axis=-2, keepdims=True))
+        return
     if isinstance(op, ops.Conv | ops.Softmax):
         mask = np.asarray(mask.any(axis=-1, keepdims=True))
     for read in op.reads:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, cast
 
 import numpy as np
 
@@ -25,8 +25,28 @@ LAYERS = arguments.Registry()
 _serials = itertools.count()
 
 
+def combined(function: str, a: Any, b: Any) -> Tensor:
+    """A function of two tensors, or of a tensor and a constant. See layers/formulas.py."""
+    tensors = [operand for operand in (a, b) if isinstance(operand, Tensor)]
+    if not tensors or a is None or b is None:
+        raise ArgumentError(
+            f"{function}: expected a tensor with a tensor, number or array, "
+            f"got {type(a).__name__} and {type(b).__name__}"
+        )
+    constant = [] if len(tensors) == 2 else [a, True] if tensors[0] is b else [b]
+    kind, *settings = ["nn.MatMul"] if function == "matmul" else ["nn.Arithmetic", function]
+    return Tensor(LAYERS[kind](*settings, *constant), tensors, None)
+
+
+def _operators(function: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+    return lambda a, b: combined(function, a, b), lambda b, a: combined(function, a, b)
+
+
 class Tensor:
     """The output of a layer, or an input, in a graph that is being described.
+
+    It takes `+ - * / ** @` with tensors, numbers and arrays, which have no batch axis, and indices
+    such as `x[:, 1:, ::2]`, which have one. `nn.math` has functions of it.
 
     It is made after all that it reads and never rewired, so the order of making is one in which
     the layers can run.
@@ -87,6 +107,39 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<output of {label(self.layer)}>" if self.layer else f"<Input {self._shape}>"
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __pow__, __rpow__ = _operators("power")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __iter__ = None  # Or Python would iterate by index.
+
+    def __neg__(self) -> Tensor:
+        return self * -1
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __abs__(self) -> Tensor:
+        return Tensor(LAYERS["nn.Function"]("abs"), [self], None)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return Tensor(cast(Any, LAYERS["nn.Index"]).of(key), [self], None)
+
+    def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Tensor:
+        """NumPy's arrays and scalars on the left of an operator come here."""
+        operators = (np.add, np.subtract, np.multiply, np.divide, np.power, np.matmul)
+        if function not in operators or method != "__call__" or options:
+            self.__array_function__(function)
+        return combined(function.__name__, *operands)
+
+    def __array_function__(self, function: Any, *arguments: Any) -> NoReturn:
+        raise ArgumentError(
+            f"np.{function.__name__} needs values, and a tensor has none until its network runs: "
+            "use operators (not in place on an array), nn.math and layers"
+        )
 
 
 class Input(Tensor):

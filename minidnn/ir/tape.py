@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from minidnn import ops
-from minidnn.buffers import Array, Buffer, Shape, Space, row_major_strides
+from minidnn.buffers import Array, Buffer, Shape, Space, broadcast_strides, row_major_strides
 from minidnn.ir.tables import Lists
 
 
@@ -38,6 +38,7 @@ class Tape:
         self.random = Buffer.new(Space.INPUT, (2,), np.uint32, name="random")
         # For a Host op: `function(memo, *output gradients)` returns its inputs' gradients.
         self.host_gradients: dict[ops.Op, Callable[..., Sequence[Array]]] = {}
+        self.stopped: set[ops.Op] = set()  # They pass no gradient back.
         # (running, batch value, keep, take): applied once the step is known to be sound.
         self.blends: list[tuple[Buffer, Buffer, float, float]] = []
         self._streams = 0
@@ -71,13 +72,39 @@ class Tape:
     def map(self, function: str, x: Buffer, a: float = 0.0, b: float = 0.0) -> Buffer:
         return self.emit(ops.Map(function, x, self.like(x), a, b)).y
 
-    def binary(self, function: Literal["add", "multiply"], a: Buffer, b: Buffer) -> Buffer:
+    def binary(self, function: ops.Combiner, a: Buffer, b: Buffer, tie: float = 0.5) -> Buffer:
         """Broadcasts as NumPy does, but keeps batch axes in front."""
         rank = max(len(a.shape), len(b.shape))
         a, b = with_rank(a, rank), with_rank(b, rank)
         shape = np.broadcast_shapes(a.shape, b.shape)
         y = Buffer.new(Space.TEMPORARY, shape, a.dtype, batched=a.batched or b.batched)
-        return self.emit(ops.Binary(function, a, b, y)).y
+        return self.emit(ops.Binary(function, a, b, y, tie)).y
+
+    def sum(self, x: Buffer, axes: Sequence[int]) -> Buffer:
+        """`axes` count from 0 within a sample, and keep a length of 1."""
+        return self.emit(ops.Reduce(x, self.reduced(x, axes))).y
+
+    def mean(self, x: Buffer, axes: Sequence[int]) -> Buffer:
+        total = self.sum(x, axes)
+        return self.binary("divide", total, self.constant(x.size // total.size))
+
+    def reduced(self, x: Buffer, axes: Sequence[int]) -> Buffer:
+        return self.new(tuple(1 if at in axes else size for at, size in enumerate(x.shape[1:])))
+
+    def matmul(self, a: Buffer, b: Buffer) -> Buffer:
+        return self.emit(ops.MatMul(a, b, self.new((*a.shape[1:-1], b.shape[-1])))).y
+
+    def repeated(self, x: Buffer, shape: Shape) -> Buffer:
+        """`x`, of this rank with a batch axis or one of length 1, broadcast to every sample."""
+        if not x.batched:
+            return self.binary("add", self.emit(ops.Fill(self.new(shape))).y, x)
+        source = ops.Strided(broadcast_strides(x.shape[1:]))
+        return x if x.shape[1:] == shape else self.select(x, shape, source)
+
+    def stop_gradient(self, x: Buffer) -> Buffer:
+        y = self.copy(x, x.like())
+        self.stopped.add(self.ops[-1])
+        return y
 
     def copy(self, x: Buffer, y: Buffer) -> Buffer:
         size = x.size // self.batch if x.batched else x.size

@@ -24,7 +24,15 @@ from minidnn.layers.activation import (
 from minidnn.layers.augmentation import RandomAffine, RandomColor, RandomErase
 from minidnn.layers.conv import Conv1D, Conv2D, Conv3D, ConvTranspose1D, ConvTranspose2D, Dense
 from minidnn.layers.merge import Add, Concat, Multiply
-from minidnn.layers.normalization import BatchNorm, ChannelScale, L2Normalize, LocalResponseNorm
+from minidnn.layers.normalization import (
+    BatchNorm,
+    ChannelScale,
+    GroupNorm,
+    InstanceNorm,
+    L2Normalize,
+    LayerNorm,
+    LocalResponseNorm,
+)
 from minidnn.layers.pooling import (
     AdaptiveAvgPool1D,
     AdaptiveAvgPool2D,
@@ -140,6 +148,9 @@ LAYERS.update({name: globals()[name] for name in __all__})
 __all__ += [
     "ConvTranspose1D",
     "GaussianNoise",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
     "RandomAffine",
     "RandomColor",
     "RandomErase",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -198,10 +197,5 @@ class Rescale(Layer):
         (x,) = inputs
         if isinstance(self.scale, float) and isinstance(self.offset, float):
             return tape.map("affine", x, self.scale, self.offset)
-        # Repeating the values along a whole row keeps vectors full when channels are few.
-        row = x.shape[1:][-2:]
-        scale, offset = (np.broadcast_to(value, row).ravel() for value in (self.scale, self.offset))
-        rows = tape.binary(
-            "multiply", x.reshape(tape.batch, -1, math.prod(row)), tape.constant(scale)
-        )
-        return tape.binary("add", rows, tape.constant(offset))
+        scaled = tape.binary("multiply", x, tape.constant(self.scale))
+        return tape.binary("add", scaled, tape.constant(self.offset))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,6 +22,10 @@ class CustomLayer(arguments.Recorded, Layer):
     """Subclass this and write `forward` and `backward`. It runs inside any backend's network.
 
     Arrays are batched and channels-last. Constructor arguments are saved with the model.
+
+    If `forward` has an argument `training`, it is told whether this is a training pass. If it has
+    `rng`, it gets a NumPy generator: in training one seeded by the network's seed and step, so that
+    a resumed run draws the same, and otherwise one that always starts alike.
     """
 
     if TYPE_CHECKING:  # Subclasses choose how many arrays they take.
@@ -44,8 +49,9 @@ class CustomLayer(arguments.Recorded, Layer):
         """Without the batch axis. By default, found by calling `forward` on ones."""
         weights = self._draw(np.random.default_rng(0), input_shapes)
         arrays = [np.ones((2, *shape), np.float32) for shape in input_shapes]
+        arrays += [np.asarray(array, np.float32) for array in weights]
         with np.errstate(all="ignore"):
-            y, _ = self._forward([*arrays, *(np.asarray(array, np.float32) for array in weights)])
+            y, _ = self._forward(arrays, self._context(len(arrays)))
         if y.ndim < 2 or len(y) != 2:
             raise ShapeError(
                 f"{self._label}: forward must keep the batch axis and at least one more, "
@@ -92,8 +98,24 @@ class CustomLayer(arguments.Recorded, Layer):
             )
         return [np.asarray(array) for array in arrays]
 
-    def _forward(self, arrays: Sequence[Array]) -> tuple[Array, Any]:
-        result = self.forward(*arrays)
+    def _asks_for(self, name: str, arrays: int) -> bool:
+        """Whether `forward` has this argument, and none of the arrays goes there."""
+        parameters = inspect.signature(self.forward).parameters
+        if name not in parameters:
+            return False
+        kind, is_free = parameters[name].kind, list(parameters).index(name) >= arrays
+        return kind is kind.KEYWORD_ONLY or (kind is kind.POSITIONAL_OR_KEYWORD and is_free)
+
+    def _context(self, arrays: int) -> list[str]:
+        return [name for name in ("training", "rng") if self._asks_for(name, arrays)]
+
+    def _forward(
+        self, arrays: Sequence[Array], asked: Sequence[str], training: bool = False, seed: Any = 0
+    ) -> tuple[Array, Any]:
+        context = {
+            name: np.random.default_rng(seed) if name == "rng" else training for name in asked
+        }
+        result = self.forward(*arrays, **context)
         if not isinstance(result, tuple) or len(result) != 2:
             raise ArgumentError(
                 f"{self._label}: forward must return (y, saved), got {type(result).__name__}"
@@ -103,10 +125,15 @@ class CustomLayer(arguments.Recorded, Layer):
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
         operands = (*inputs, *weights)
         y = tape.new(self._output_shape(*(x.shape[1:] for x in inputs)))
+        training, asked = tape.training, self._context(len(operands))
+        random = (tape.random,) if training and "rng" in asked else ()
+        stream = tape.stream() if random else 0
 
         # The arrays are the backend's own and get reused, so users receive copies.
         def forward(memo: dict[Any, Any], *arrays: Array) -> list[Array]:
-            values, memo[y] = self._forward([array.copy() for array in arrays])
+            seed = [stream, *arrays[-1].tolist()] if random else 0
+            copies = [array.copy() for array in arrays[: len(operands)]]
+            values, memo[y] = self._forward(copies, asked, training, seed)
             return self._checked("forward", [values], [y])
 
         def backward(memo: dict[Any, Any], dy: Array) -> list[Array]:
@@ -114,7 +141,7 @@ class CustomLayer(arguments.Recorded, Layer):
             gradients = result if isinstance(result, tuple | list) else [result]
             return self._checked("backward", gradients, operands)
 
-        tape.host_gradients[tape.emit(ops.Host(forward, operands, (y,)))] = backward
+        tape.host_gradients[tape.emit(ops.Host(forward, (*operands, *random), (y,)))] = backward
         return y
 
     def _checked(self, method: str, values: Sequence[Any], like: Sequence[Buffer]) -> list[Array]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 
+from minidnn import ops
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
 from minidnn.graph.layer import Layer
@@ -18,7 +19,7 @@ from minidnn.layers.reshaping import AlongAxis
 class _Elementwise(Layer):
     _arity = None
     _pointwise = True
-    _function: ClassVar[Literal["add", "multiply"]]
+    _function: ClassVar[ops.Combiner]
 
     def _output_shape(self, *shapes: Shape) -> Shape:
         try:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
+from minidnn.errors import ShapeError
 from minidnn.graph.layer import Layer, Option, Weight
 from minidnn.ir.tape import Tape, by_channel
 
@@ -61,6 +62,83 @@ class BatchNorm(Layer):
         return tape.emit(ops.Norm(x, mean, variance, scale, shift, tape.like(x), self.eps)).y
 
 
+class _SampleNorm(ChannelScale):
+    """Normalises each sample by its own statistics, in training and inference alike."""
+
+    def __init__(self, eps: float = 1e-5, **options: Option) -> None:
+        super().__init__(**options)
+        self.eps = arguments.number(self._label, "eps", eps, least=1e-37)
+
+    def _mean(self, tape: Tape, x: Buffer) -> Buffer:
+        """Of (batch, positions, channels), in a shape that broadcasts to it."""
+        raise NotImplementedError
+
+    def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
+        x, (scale, shift) = by_channel(inputs[0]), weights
+        # Two passes: the mean of squares loses the variance of values far from zero.
+        centred = tape.binary("subtract", x, self._mean(tape, x))
+        variance = self._mean(tape, tape.map("power", centred, 2.0))
+        deviation = tape.map("sqrt", tape.map("affine", variance, 1.0, self.eps))
+        gain = tape.binary("divide", scale, deviation)
+        return tape.binary("add", tape.binary("multiply", centred, gain), shift)
+
+
+class LayerNorm(_SampleNorm):
+    """(x - mean) / sqrt(variance + eps) * scale + shift, with statistics over the last axis.
+
+    Weights: scale and shift, one for each channel.
+    """
+
+    def _mean(self, tape: Tape, x: Buffer) -> Buffer:
+        return tape.mean(x, [1])
+
+
+class InstanceNorm(_SampleNorm):
+    """(x - mean) / sqrt(variance + eps) * scale + shift, with statistics over a sample's positions.
+
+    Each channel has its own. Weights: scale and shift, as in PyTorch with `affine=True`.
+    """
+
+    _pointwise = False
+
+    def _output_shape(self, *shapes: Shape) -> Shape:
+        if math.prod(shapes[0][:-1]) == 1:
+            raise ShapeError(
+                f"{self._label}: the input {shapes[0]} has one value a channel, so nothing of it "
+                "would be left. LayerNorm normalises across channels"
+            )
+        return shapes[0]
+
+    def _mean(self, tape: Tape, x: Buffer) -> Buffer:
+        return tape.mean(x, [0])
+
+
+class GroupNorm(_SampleNorm):
+    """(x - mean) / sqrt(variance + eps) * scale + shift, with statistics over a group of channels.
+
+    The channels form `groups` runs of equal length, each taken at all of a sample's positions.
+    Weights: scale and shift, one for each channel.
+    """
+
+    _pointwise = False
+
+    def __init__(self, groups: int, eps: float = 1e-5, **options: Option) -> None:
+        super().__init__(eps, **options)
+        self.groups = arguments.integer(self._label, "groups", groups)
+
+    def _output_shape(self, *shapes: Shape) -> Shape:
+        if shapes[0][-1] % self.groups:
+            raise ShapeError(
+                f"{self._label}: groups {self.groups} must divide the {shapes[0][-1]} channels"
+            )
+        return shapes[0]
+
+    def _mean(self, tape: Tape, x: Buffer) -> Buffer:
+        # Positions first, and back to one value a channel, so that the large ops have long rows.
+        grouped = tape.mean(x, [0]).reshape(tape.batch, self.groups, -1)
+        return tape.repeated(tape.mean(grouped, [1]), grouped.shape[1:]).reshape(tape.batch, 1, -1)
+
+
 class LocalResponseNorm(Layer):
     """x / (k + alpha * the mean square of `size` neighbouring channels) ** beta."""
 
@@ -93,6 +171,6 @@ class L2Normalize(Layer):
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
         x = by_channel(inputs[0])
-        total = tape.emit(ops.Reduce(tape.binary("multiply", x, x), tape.new((x.shape[1], 1)))).y
+        total = tape.sum(tape.binary("multiply", x, x), [1])
         inverse_norm = tape.map("power", tape.map("clip", total, 1e-24, math.inf), -0.5)
         return tape.binary("multiply", x, inverse_norm)

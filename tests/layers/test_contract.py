@@ -34,6 +34,15 @@ def family(pattern, *args, gives, **kwargs):
         yield case(pattern.format(rank), *args, on=OF_RANK[rank], gives=shape, **kwargs)
 
 
+def formula(name, function, on, gives):
+    def connect(inputs):
+        output = function(*inputs)
+        output.layer.name = "subject"
+        return output
+
+    return name, Case(connect, on, gives)
+
+
 def unpooling(rank):
     def connect(inputs):
         pool = getattr(nn, f"MaxPool{rank}D")(3, stride=2)
@@ -56,6 +65,14 @@ CASES = dict(
         case("Rescale", [1, 2, 3, 4, 5], 0.5),
         case("BatchNorm", 0.3, 1e-3),
         case("LocalResponseNorm", 4, 0.5, 0.6, 2.0),
+        case("LayerNorm", 1e-3),
+        case("GroupNorm", 2, on=(7, 3, 6)),
+        case("InstanceNorm"),
+        formula("Arithmetic", lambda x: 3 - x, [IMAGE], IMAGE),
+        formula("MatMul", lambda a, b: a @ b, [IMAGE, (5, 9)], (7, 6, 9)),
+        formula("Function", nn.math.erf, [IMAGE], IMAGE),
+        formula("Reduction", lambda x: nn.math.max(x, 2), [IMAGE], (7, 5)),
+        formula("Index", lambda x: x[:, ::-2, None, ..., 1], [IMAGE], (4, 1, 6)),
         case("Dropout", 0.3),
         case("RandomShift", 2),
         case("RandomAffine", 40, (0.2, 0.3), (0.7, 1.4)),
@@ -96,7 +113,7 @@ def build(name, backend, **options):
     inputs = [nn.Input(shape) for shape in CASES[name].inputs]
     net = nn.Graph(inputs, CASES[name].connect(inputs), backend, **options)
     net.compile(nn.Adam(0.01), "mse")
-    assert type(net.get_layer("subject")) is LAYERS[name]
+    assert type(net.get_layer("subject")).__name__ == name
     return net
 
 
@@ -107,12 +124,13 @@ def batch(name, size):
 
 
 def test_every_registered_layer_has_a_case():
-    built_in = {name for name, cls in LAYERS.items() if not issubclass(cls, nn.CustomLayer)}
-    assert set(CASES) == built_in
+    built_in = {cls.__name__: cls for cls in LAYERS.values() if not issubclass(cls, nn.CustomLayer)}
+    assert set(CASES) == set(built_in)
     exported = {name: getattr(nn, name) for name in nn.__all__}
     classes = {name: item for name, item in exported.items() if isinstance(item, type)}
     layers = {name for name, cls in classes.items() if issubclass(cls, nn.Layer)}
-    assert layers == {*built_in, "Layer", "CustomLayer"}
+    named = {name for name, cls in built_in.items() if cls.__module__ != "minidnn.layers.formulas"}
+    assert layers == {*named, "Layer", "CustomLayer"}
 
 
 @every_layer

@@ -124,6 +124,29 @@ def product(p, x):
     return p.tape.binary("multiply", p.tape.map("tanh", x), p.pick())
 
 
+def arithmetic(p, x):
+    """Between values or with weights, away from poles and ties."""
+    function = str(p.rng.choice(["subtract", "divide", "power", "maximum", "minimum"]))
+    other = p.weights(CHANNELS) if p.rng.random() < 0.5 else p.pick()
+    pair = [
+        p.tape.map("affine", p.tape.map("tanh", v), p.rng.uniform(0.2, 0.5), 1 + p.rng.random())
+        for v in (x, other)
+    ]
+    y = p.tape.binary(function, *pair[:: p.rng.choice([1, -1])])
+    return p.tape.map(str(p.rng.choice(["exp", "erf"])), p.tape.map("tanh", y))
+
+
+def largest(p, x):
+    x = p.tape.binary("add", x, p.tape.constant(p.rng.normal(size=SHAPE)))
+    peak = p.tape.emit(ops.ReduceMax(x, p.tape.reduced(x, [p.rng.integers(2)]))).y
+    return p.tape.binary("subtract", p.pick(), peak)
+
+
+def matmul(p, x):
+    square = p.tape.matmul(x.reshape(BATCH, 2, 3, 4), p.pick().reshape(BATCH, 2, 4, 3))
+    return p.tape.matmul(p.tape.map("asinh", square), x.reshape(BATCH, 2, 3, 4))
+
+
 def weighted(p, x):
     shape = [SHAPE, (CHANNELS,), (LENGTH, 1), (1,)][p.rng.integers(4)]
     return p.tape.binary(str(p.rng.choice(["add", "multiply"])), x, p.weights(*shape))
@@ -201,5 +224,6 @@ def host_with_two_results(p, x):
 STEPS = [
     *(strided_read, shift, overlapping_pastes, overwrite_a_part, overwrite_any, in_place),
     *(activation, product, weighted, copied_weights, reduce, reduced_weights, conv, pool),
+    *(arithmetic, largest, matmul),
     *(gather_or_scatter, norm, dropout, jitter, host_with_two_results),
 ]

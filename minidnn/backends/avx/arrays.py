@@ -1,11 +1,11 @@
-"""Setting up the one strided kernel behind copies, broadcasting and sums."""
+"""Setting up the strided kernel behind copies, broadcasting and reductions, and matmul."""
 
 from __future__ import annotations
 
 import math
 
 from minidnn import ops
-from minidnn.backends.avx.calls import Emitter
+from minidnn.backends.avx.calls import Emitter, divide_up
 from minidnn.backends.avx.normalization import sum_channels
 from minidnn.buffers import Buffer, Shape, broadcast_strides
 
@@ -57,5 +57,16 @@ def reduce(emitter: Emitter, op: ops.Reduce) -> None:
         return
     partial = emitter.partial(op.y, whole=op.y.batched or not op.x.batched)
     x, y = _broadcast(op.x, op.x.batched), (partial, _broadcast(op.y, op.x.batched)[1])
-    _strided(emitter, "sum", _sample_shape(op.x, op.x.batched), a=x, y=y)
+    _strided(emitter, "add", _sample_shape(op.x, op.x.batched), a=x, y=y)
     emitter.add_up(partial, op.y)
+
+
+def reduce_max(emitter: Emitter, op: ops.ReduceMax) -> None:
+    _strided(emitter, "maximum", op.x.shape[1:], a=_broadcast(op.x, True), y=_broadcast(op.y, True))
+
+
+def matmul(emitter: Emitter, op: ops.MatMul) -> None:
+    (_, count, m, k), n = op.a.shape, op.b.shape[-1]
+    fields = {"a": op.a, "b": op.b, "y": op.y, "count": count, "m": m, "k": k, "n": n}
+    cycles = emitter.cycles.multiply_add * k * emitter.vectors(op.y)
+    emitter.call("matmul", "MatMul", "y", fields, cycles=cycles, parts=divide_up(m, 8))

@@ -197,6 +197,8 @@ _TRANSLATORS: dict[type[ops.Op], Callable[[Emitter, Any], None]] = {
     ops.SoftmaxGrad: _softmax,
     ops.Binary: arrays.binary,
     ops.Reduce: arrays.reduce,
+    ops.ReduceMax: arrays.reduce_max,
+    ops.MatMul: arrays.matmul,
     ops.Copy: arrays.strided_copy,
     ops.Fill: _fill,
     ops.Moments: normalization.moments,

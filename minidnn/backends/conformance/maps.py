@@ -16,6 +16,7 @@ from minidnn.buffers import Shape
 FUNCTIONS = (
     *((name, 0.0, 0.0) for name in ("relu", "sigmoid", "tanh", "gelu", "silu", "asinh")),
     *((name, 0.0, 0.0) for name in ("hard_sigmoid", "hard_swish", "softplus", "softsign")),
+    *((name, 0.0, 0.0) for name in ("log", "sqrt", "abs", "erf", "exp")),
     ("affine", -1.5, 0.25),
     ("clip", 0.0, 6.0),
     ("leaky_relu", 0.125, 0.0),
@@ -36,8 +37,9 @@ def _map(
 ) -> None:
     values = 2 * sketch.normal(sketch.batch, 67)
     values[:, : len(edges)] = edges
-    # A fractional power of a negative number is NaN.
-    sketch.nonfinite = edges is NONFINITE or (function == "power" and a < 0)
+    # A logarithm or fractional power of a negative number is NaN, and exp overflows.
+    is_partial = function in ("log", "sqrt", "exp") or (function == "power" and a < 0)
+    sketch.nonfinite, sketch.widen = edges is NONFINITE or is_partial, function != "exp"
     sketch.floor = 0.25
     x = sketch.feed("x", values, batched=batched)
     dy = sketch.feed("dy", sketch.uniform(-1, 1, *x.shape), batched=batched)

@@ -53,7 +53,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
         *_variants("warp_nearest", ("float", "int")),
     ),
     "sums.cu": (
-        *("sum_parts", "sum_join", "moments_parts", "moments_join"),
+        *("sum_parts", "sum_join", "max_parts", "matmul", "moments_parts", "moments_join"),
         *("normalise", "norm_grad_parts", "norm_grad_data"),
     ),
     "updates.cu": ("guard_squares", "guard_scores", "guard_decide", "update", "blend", "tally"),

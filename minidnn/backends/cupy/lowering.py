@@ -125,8 +125,11 @@ def _launches(op: ops.Op) -> Launches:
 
         case ops.Binary():
             yield _binary(op)
-        case ops.Reduce():
+        case ops.Reduce() | ops.ReduceMax():
             yield from _reduce(op)
+        case ops.MatMul():
+            matrices = divisor(op.a.shape[2]), op.a.shape[3], divisor(op.b.shape[3])
+            yield elementwise(op.y.size, "matmul", *matrices, op.a, op.b, op.y)
         case ops.Fill():
             yield elementwise(op.y.size, typed("fill", op.y.dtype), op.y)
         case ops.Copy():
@@ -214,7 +217,9 @@ def _scatter(op: ops.Scatter) -> Launch:
 
 def _binary(op: ops.Binary) -> Launch:
     walks = (walk(op.y.shape, broadcast_strides(x.shape)) for x in (op.a, op.b))
-    return elementwise(op.y.size, "binary", op.function == "multiply", *walks, op.a, op.b, op.y)
+    name = "raise" if op.function == "power" else op.function  # POWER is the map's.
+    function = library.enumerator("maps.cu", "Combiner", name)
+    return elementwise(op.y.size, "binary", function, *walks, op.a, op.b, op.y)
 
 
 def _copy(op: ops.Copy) -> Launch:
@@ -250,17 +255,18 @@ class Split(NamedTuple):
         return threads(self.columns * WARP, kernel, self, *arguments)
 
 
-def _reduce(op: ops.Reduce) -> Launches:
+def _reduce(op: ops.Reduce | ops.ReduceMax) -> Launches:
     lengths = zip(op.x.shape, op.y.shape, strict=True)
     summed = [length if kept == 1 else 1 for length, kept in lengths]
     strides = row_major_strides(op.x.shape)
     split = Split.of(op.x, op.y.size)
     partial = split.partial() if split.parts > 1 else op.y
-    yield split.by_part(
-        "sum_parts", walk(summed, strides), walk(op.y.shape, strides), op.x, partial
-    )
-    if split.parts > 1:
+    kernel = "sum_parts" if isinstance(op, ops.Reduce) else "max_parts"
+    yield split.by_part(kernel, walk(summed, strides), walk(op.y.shape, strides), op.x, partial)
+    if split.parts > 1 and isinstance(op, ops.Reduce):
         yield split.by_column("sum_join", partial, op.y)
+    elif split.parts > 1:
+        yield from _reduce(ops.ReduceMax(partial.reshape(split.parts, -1), op.y.reshape(1, -1)))
 
 
 def _by_row(kernel: str, like: Buffer, *arguments: Any) -> Launch:

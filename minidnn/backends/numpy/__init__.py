@@ -41,6 +41,8 @@ KERNELS: dict[type[ops.Op], Callable[[Any], None]] = {
     ops.SoftmaxGrad: maps.softmax_grad,
     ops.Binary: arrays.binary,
     ops.Reduce: arrays.reduce,
+    ops.ReduceMax: arrays.reduce_max,
+    ops.MatMul: arrays.matmul,
     ops.Fill: arrays.fill,
     ops.Copy: arrays.copy,
     ops.Host: arrays.host,

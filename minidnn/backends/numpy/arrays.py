@@ -11,12 +11,26 @@ from minidnn.ops import Strided
 
 
 def binary(op: Any) -> None:
-    (np.add if op.function == "add" else np.multiply)(op.a, op.b, out=op.y)
+    if op.function == "not_less":
+        op.y[...] = ~(op.a < op.b)
+    else:  # The others have NumPy's names.
+        getattr(np, op.function)(op.a, op.b, out=op.y)
+
+
+def _reduced_axes(op: Any) -> tuple[int, ...]:
+    return tuple(axis for axis, length in enumerate(op.y.shape) if length == 1)
 
 
 def reduce(op: Any) -> None:
-    axes = tuple(axis for axis, length in enumerate(op.y.shape) if length == 1)
-    op.y[...] = op.x.sum(axis=axes, keepdims=True, dtype=np.float64)
+    op.y[...] = op.x.sum(axis=_reduced_axes(op), keepdims=True, dtype=np.float64)
+
+
+def reduce_max(op: Any) -> None:
+    op.y[...] = op.x.max(axis=_reduced_axes(op), keepdims=True)
+
+
+def matmul(op: Any) -> None:
+    np.matmul(op.a, op.b, out=op.y)
 
 
 def fill(op: Any) -> None:

@@ -67,6 +67,14 @@ FUNCTIONS: dict[str, tuple[Function, Function]] = {
     "softsign": (lambda x, a, b: x / (1 + np.abs(x)), lambda x, a, b: (1 + np.abs(x)) ** -2),
     "asinh": (lambda x, a, b: np.arcsinh(x), lambda x, a, b: 1 / np.hypot(x, 1)),
     "power": (lambda x, a, b: x**a, lambda x, a, b: a * x ** (a - 1) if a else 0),
+    "exp": (lambda x, a, b: np.exp(x), lambda y, a, b: y),
+    "log": (lambda x, a, b: np.log(x), lambda x, a, b: 1 / x),
+    "sqrt": (lambda x, a, b: np.sqrt(x), lambda y, a, b: 0.5 / y),
+    "abs": (lambda x, a, b: np.abs(x), lambda x, a, b: np.sign(x)),
+    "erf": (
+        lambda x, a, b: np.vectorize(math.erf, otypes=[x.dtype])(x),
+        lambda x, a, b: np.exp(-x * x) * (2 / math.sqrt(math.pi)),
+    ),
 }
 
 

@@ -26,6 +26,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "random.h"
 #include "resampling.h"
 #include "sparse.h"
+#include "strided.h"
 #include "updates.h"
 #include "winograd.h"
 #if LANES >= 8 // Narrower sets have no shuffle within vectors.

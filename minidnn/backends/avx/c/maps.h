@@ -29,7 +29,14 @@ INLINE vec silu_gradient(vec x, vec dy) {
 
 static float hypot_with_one(float x) { return hypotf(x, 1); }
 
-// f(x), or going `back` dy f'(x). There ReLU, clip, sigmoid and tanh get their output as x.
+INLINE vec logarithm(vec x) {
+    return any(~((x >= FLT_MIN) & (x <= FLT_MAX))) ? by_lane(logf, x) : vector_log(x);
+}
+
+// Zero and NaN stay as they are.
+INLINE vec sign_of(vec x) { return choose(magnitude(x) > 0, with_sign_of(splat(1), x), x); }
+
+// f(x), or going `back` dy f'(x). There those in ops.GRADIENT_FROM_OUTPUT get their output as x.
 // A new function is one case here, and its name in arguments/maps.h.
 INLINE vec apply(MapFunction function, bool back, vec x, vec dy, float a, float b) {
     switch (function) {
@@ -53,6 +60,11 @@ INLINE vec apply(MapFunction function, bool back, vec x, vec dy, float a, float 
     case MAP_ASINH: return back ? dy / by_lane(hypot_with_one, x) : by_lane(asinhf, x);
     case MAP_POWER:
         return back ? dy * (a == 0 ? splat(0) : a * vector_power(x, a - 1)) : vector_power(x, a);
+    case MAP_EXP: return back ? dy * x : vector_exp(x);
+    case MAP_LOG: return back ? dy / x : logarithm(x);
+    case MAP_SQRT: return back ? dy * (0.5f / x) : square_root(x);
+    case MAP_ABS: return back ? dy * sign_of(x) : magnitude(x);
+    case MAP_ERF: return back ? dy * (vector_exp(-x * x) * 1.12837917f) : by_lane(erff, x);
     }
     __builtin_unreachable();
 }
@@ -69,6 +81,14 @@ INLINE void map_range(MapFunction function, const MapArguments *map, Range own) 
 
 KERNEL(map, MapArguments) {
     Range own = share(job, a->size * job->samples, 4 * LANES);
+    if (a->function == MAP_POWER && a->a == 2) { // As in every variance and distance.
+        for (ptrdiff_t at = own.start; at < own.stop; at += LANES) {
+            ptrdiff_t left = own.stop - at;
+            vec x = load_part(a->x + at, left);
+            store_part(a->y + at, a->dy ? load_part(a->dy + at, left) * (2 * x) : x * x, left);
+        }
+        return;
+    }
     // The cheapest functions get loops of their own, where apply()'s switch would cost the most.
     switch (a->function) {
     case MAP_RELU: map_range(MAP_RELU, a, own); break;

@@ -16,7 +16,12 @@ enum Function {
     SOFTPLUS,
     SOFTSIGN,
     ASINH,
-    POWER
+    POWER,
+    EXP,
+    LOG,
+    SQRT,
+    ABS,
+    ERF
 };
 
 __device__ inline float normal_cdf(float x) { return erfcf(x * -0.70710678f) / 2; }
@@ -40,11 +45,16 @@ __device__ inline float activate(int function, float x, float a, float b) {
     case SOFTSIGN: return x / (1 + fabsf(x));
     case ASINH: return asinhf(x);
     case POWER: return powf(x, a);
+    case EXP: return expf(x);
+    case LOG: return logf(x);
+    case SQRT: return sqrtf(x);
+    case ABS: return fabsf(x);
+    case ERF: return erff(x);
     default: return x;
     }
 }
 
-// `saved` is the output of RELU, SIGMOID and TANH, and the input of the others.
+// `saved` is the output of those in ops.GRADIENT_FROM_OUTPUT, and the input of the others.
 // A closed gate passes nothing, where 0 * inf would be NaN.
 __device__ inline float pass_back(int function, float saved, float dy, float a, float b) {
     switch (function) {
@@ -63,6 +73,11 @@ __device__ inline float pass_back(int function, float saved, float dy, float a, 
     case SOFTSIGN: return dy / (1 + fabsf(saved)) / (1 + fabsf(saved));
     case ASINH: return dy / hypotf(saved, 1);
     case POWER: return dy * (a == 0 ? 0 : a * powf(saved, a - 1));
+    case EXP: return dy * saved;
+    case LOG: return dy / saved;
+    case SQRT: return dy * (0.5f / saved);
+    case ABS: return dy * sign(saved);
+    case ERF: return dy * (expf(-saved * saved) * 1.12837917f);
     default: return dy;
     }
 }

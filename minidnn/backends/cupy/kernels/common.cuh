@@ -12,6 +12,9 @@ __device__ inline float infinity() { return __int_as_float(0x7f800000); }
 // Unlike fminf and fmaxf, these keep a NaN in x.
 __device__ inline float at_least(float x, float low) { return x < low ? low : x; }
 __device__ inline float at_most(float x, float high) { return x > high ? high : x; }
+// These keep a NaN in either.
+__device__ inline float maximum(float a, float b) { return b != b ? b : at_least(a, b); }
+__device__ inline float minimum(float a, float b) { return b != b ? b : at_most(a, b); }
 __device__ inline float clamp(float x, float low, float high) {
     return at_most(at_least(x, low), high);
 }

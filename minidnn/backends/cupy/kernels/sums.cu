@@ -43,6 +43,31 @@ __global__ void sum_join(Split split, const float *partial, float *y) {
         y[warp_index()] = sum;
 }
 
+__global__ void max_parts(Split split, Walk reduced, Walk kept, const float *x, float *partial) {
+    if (split.part() >= split.parts)
+        return;
+    const float *column = x + kept(split.column());
+    float largest = -infinity();
+    for (int row = split.part(); row < split.rows; row += split.parts)
+        largest = maximum(largest, column[reduced(row)]);
+    partial[thread_index()] = largest;
+}
+
+// A thread for each element of y, which is (count, m, n). Neighbours read neighbours in b.
+__global__ void matmul(int size, Divisor m, int k, Divisor n, const float *a, const float *b,
+                       float *y) {
+    int row = thread_index();
+    if (row >= size)
+        return;
+    const int column = n.peel(row);
+    int matrix = row;
+    m.peel(matrix);
+    float sum = 0;
+    for (int at = 0; at < k; at++)
+        sum += a[row * k + at] * b[(matrix * k + at) * n.value + column];
+    y[thread_index()] = sum;
+}
+
 // Values are measured from the first row, and spreads from each part's own mean, so that
 // nothing is lost far from zero.
 __global__ void moments_parts(Split split, const float *x, float *means, float *spreads) {

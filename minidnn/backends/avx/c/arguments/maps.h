@@ -13,7 +13,12 @@ typedef enum {
     MAP_SOFTPLUS,
     MAP_SOFTSIGN,
     MAP_ASINH,
-    MAP_POWER
+    MAP_POWER,
+    MAP_EXP,
+    MAP_LOG,
+    MAP_SQRT,
+    MAP_ABS,
+    MAP_ERF
 } MapFunction;
 
 typedef struct {
