@@ -20,6 +20,8 @@ from minidnn.interop.onnx import from_onnx, to_onnx
 from minidnn.layers import *  # noqa: F403
 from minidnn.layers.custom import CustomLayer, register_layer
 from minidnn.network import Graph, Network, Sequential, load
+from minidnn.recipes.classifier import Classifier
+from minidnn.recipes.imagenet import pretrained
 from minidnn.training.callbacks import (
     Callback,
     CSVLogger,
@@ -52,6 +54,7 @@ __all__ = [
     "BackendError",
     "CSVLogger",
     "Callback",
+    "Classifier",
     "CosineDecay",
     "CrossEntropy",
     "CustomLayer",
@@ -83,6 +86,7 @@ __all__ = [
     "load",
     "math",
     "plot",
+    "pretrained",
     "register_backend",
     "register_layer",
     "register_loss",

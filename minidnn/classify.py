@@ -115,11 +115,16 @@ def _as_probabilities(net: Model, outputs: Array) -> Array:
     return (np.hstack([1 - values, values]) if is_binary else values).astype(outputs.dtype)
 
 
-def _prepared(net: Model, image: Any, shape: tuple[int, int, int]) -> Array:
+def fitted(image: Any, shape: Shape) -> Array:
+    """One array, Pillow image or source for `read_image`, at this (height, width, channels)."""
     if isinstance(image, np.ndarray):
-        pixels = conform(image, shape[:2], shape[2])
-    else:
-        pixels = read_image(image, size=shape[:2], channels=shape[2])
+        return conform(image, shape[:2], shape[2])
+    source = _encoded(image) if hasattr(image, "getbands") else image
+    return read_image(source, size=shape[:2], channels=shape[2])
+
+
+def _prepared(net: Model, image: Any, shape: tuple[int, int, int]) -> Array:
+    pixels = fitted(image, shape)
     scale = net.metadata.get(PIXEL_RANGE, EIGHT_BIT)
     if pixels.dtype != np.uint8 or scale == EIGHT_BIT:
         return pixels
@@ -133,11 +138,9 @@ def _prepared(net: Model, image: Any, shape: tuple[int, int, int]) -> Array:
 
 
 def _each(images: Any, shape: tuple[int, int, int], channels_first: bool) -> Iterator[Any]:
-    """Single images: sources for `read_image`, and channels-last arrays."""
-    if isinstance(images, _SOURCES) or hasattr(images, "read"):
+    """Single images, as `fitted` takes them."""
+    if isinstance(images, _SOURCES) or hasattr(images, "read") or hasattr(images, "getbands"):
         yield images
-    elif hasattr(images, "getbands"):
-        yield _encoded(images)
     elif _is_numeric(images):
         yield from _each_in_array(as_array("images", images), shape, channels_first)
     elif isinstance(images, Iterable) and not isinstance(images, Mapping):

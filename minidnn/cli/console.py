@@ -50,6 +50,8 @@ def table(rows: Sequence[Sequence[Any]], align: str) -> list[str]:
 def as_typed(name: str, value: Any = True) -> str:
     """An option, as on a command line."""
     flag = f"--{name.replace('_', '-')}"
+    if value is False:
+        return f"--no-{flag[2:]}"
     if value is None or value is True:
         return flag if value else f"no {flag}"
     if isinstance(value, list):

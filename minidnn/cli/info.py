@@ -8,6 +8,7 @@ from typing import Any
 from minidnn.classify import PIXEL_RANGE
 from minidnn.cli import console
 from minidnn.diagnostics.reports import parameter_count, summary
+from minidnn.recipes import imagenet, phases
 from minidnn.recipes.opening import open_model
 from minidnn.recipes.record import Record, is_unfinished, position
 
@@ -43,14 +44,18 @@ def run(options: argparse.Namespace) -> int:
         lines.append(f"Classes: {', '.join(net.class_names)}")
     if pixel_range := net.metadata.get(PIXEL_RANGE):
         lines.append("Takes pixels from {} to {}".format(*pixel_range))
+    if credit := net.metadata.get(imagenet.CREDIT):
+        lines.append(f"Began as {credit}")
     if net.optimizer:
         lines += [f"Optimizer: {net.optimizer!r}", f"Loss: {net.loss!r}"]
     if record:
-        accuracies = record.history.get("val_accuracy")
+        is_discarded = record.phase == phases.KEPT_HEAD and record.options.get("unfreeze")
+        accuracies = None if is_discarded else record.history.get("val_accuracy")
         lines.append(
             f"Trained to {position(net)} with batch size {record.options['batch_size']} "
             f"and seed {record.options['seed']}"
             + (f": {accuracies[-1]:.1%} on unseen images" if accuracies else "")
+            + (": only the first phase was kept" if is_discarded else "")
         )
     console.show(options, result, lines)
     return 0

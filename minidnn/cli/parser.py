@@ -11,11 +11,13 @@ from typing import Any, NoReturn
 from minidnn import __version__
 from minidnn.cli import console
 from minidnn.model import MAX_SEED
+from minidnn.recipes.imagenet import SOURCES
 
 SAMPLE = "fashion-mnist-sample"
 EXAMPLES = """examples:
   minidnn train                          learn the embedded Fashion-MNIST sample
   minidnn train photos --out pets.mdnn   learn photos/cat/*.jpg, photos/dog/*.jpg, ...
+  minidnn train photos --model resnet18  the same from a pretrained network: best on few photos
   minidnn evaluate pets.mdnn photos      score the images that training held out
   minidnn predict pets.mdnn new/*.jpg    name the class of each image
   minidnn export pets.mdnn pets.onnx     deploy it
@@ -91,13 +93,16 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         metavar="NAME_OR_FILE",
-        help="default (sized from the data), lenet, convnet, or a .mdnn or .onnx file to fine-tune",
+        help="default (sized from the data), lenet or convnet, from scratch; or to fine-tune, "
+        f"the pretrained {', '.join(SOURCES)}, or a .mdnn or .onnx file",
     )
     add("--epochs", type=_whole(1), metavar="N", help="default: 6 to 12, or more for few images")
     add("--batch-size", type=_whole(1), metavar="N", help="default: 64, or less for few images")
     add("--lr", type=_rate, metavar="RATE", help="the peak of the one-cycle learning rate")
     add("--size", type=_size, metavar="HxW", help="resize the images (photos: 64x64 by default)")
     add("--balance", action="store_true", default=None, help="weigh rare classes like common ones")
+    add("--augment", action="store_true", default=None, help="turn, zoom and tint images at random")
+    add("--no-augment", action="store_false", dest="augment", help="do not even shift them")
     add("--seed", type=_whole(0, MAX_SEED), metavar="S", help="fixes every random choice (0)")
     add("--backend", **ARGUMENTS["--backend"])
     add("--out", metavar="FILE", help="default: model.mdnn, or model-2.mdnn and on if that exists")
@@ -105,8 +110,10 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="continue the run that was saving to --out")
     add("--mpi", action="store_true", help="share each batch among the ranks of mpiexec")
 
-    add = parser.add_argument_group("fine-tuning a --model FILE").add_argument
+    add = parser.add_argument_group("fine-tuning").add_argument
     add("--freeze", action="store_true", default=None, help="train the last layer only")
+    add("--unfreeze", action="store_true", default=None, help="then all, as --epochs and --lr do")
+    add("--weights", metavar="FILE", help="a pretrained network's safetensors file: no download")
     for name, example in (("mean", "0.485,0.456,0.406"), ("std", "0.229,0.224,0.225")):
         add(
             f"--{name}",

@@ -15,6 +15,7 @@ import minidnn as nn
 from minidnn import plot
 from minidnn.cli import console
 from minidnn.errors import ArgumentError, import_extra
+from minidnn.plot.inside import MOST_CAMS
 from minidnn.recipes.record import Record
 from minidnn.recipes.scores import Scores
 from minidnn.serialization import atomic_write, check_writable
@@ -66,6 +67,9 @@ def _figures(net: nn.Network, history: History, scores: Scores) -> Iterator[tupl
     if any(isinstance(layer, nn.Conv2D) for layer in net.layers):
         yield "filters", plot.filters(net)
         yield "feature-maps", plot.feature_maps(net, scores.data.x[0])
+        by_class = np.argsort(scores.data.y, kind="stable")
+        spread = np.unique(np.linspace(0, len(by_class) - 1, MOST_CAMS).astype(int))
+        yield "grad-cam", plot.grad_cam(net, scores.data.x[by_class[spread]])
 
 
 def _tables(history: History, scores: Scores) -> Iterator[tuple[str, list[Sequence[Any]]]]:

@@ -14,8 +14,10 @@ from minidnn.backends.registry import get_backend
 from minidnn.cli import console, evaluate, files, report
 from minidnn.errors import MinidnnError, import_extra
 from minidnn.recipes import runs
+from minidnn.recipes.classifier import Classifier, plan
 from minidnn.recipes.models import Settings
 from minidnn.recipes.record import is_unfinished, position
+from minidnn.recipes.wording import Voice
 from minidnn.training.distributed import LAST_WORDS_SECONDS
 
 
@@ -46,6 +48,8 @@ def run(options: argparse.Namespace) -> int:
     saved = f"Trained in {seconds:.1f} s on {net.backend}, and saved {out}"
     found = planned.scores()
     evaluate.show(options, net, found, result, [*evaluate.recall_lines(found), saved])
+    if advice := planned.advice():
+        console.note(advice)
     return 0
 
 
@@ -58,7 +62,7 @@ def _plan(options: argparse.Namespace) -> tuple[files.Destination, runs.Run]:
         destination = files.for_resuming(options.out)
         return destination, runs.resume(destination.checkpoint, options.data, given, console.VOICE)
     destination = files.for_new_run(options.out, options.data)
-    return destination, runs.start(options.data, Settings(**given), console.VOICE)
+    return destination, plan(Classifier(**given, hold_out=True), options.data, console.VOICE)
 
 
 def _world() -> Any:
@@ -75,7 +79,7 @@ def _follow(source: str, comm: Any) -> int:
         return 1  # Rank 0 says why.
     net, record = shared
     try:
-        planned = runs.rejoin(net, record, source, verbose=False)
+        planned = runs.rejoin(net, record, source, Voice(verbose=False))
     except BaseException as error:  # A rank that only raised would leave the others waiting.
         if isinstance(error, (*console.EXPECTED_ERRORS, KeyboardInterrupt)):
             console.fail(MinidnnError(f"rank {comm.Get_rank()}: {str(error) or 'interrupted'}"))

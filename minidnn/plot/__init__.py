@@ -5,13 +5,14 @@ does not know of: call its `savefig`, or leave it as the last value of a noteboo
 """
 
 from minidnn.plot.graph import to_dot
-from minidnn.plot.inside import feature_maps, filters
+from minidnn.plot.inside import feature_maps, filters, grad_cam
 from minidnn.plot.results import confusion_matrix, learning_curves, worst_mistakes
 
 __all__ = [
     "confusion_matrix",
     "feature_maps",
     "filters",
+    "grad_cam",
     "learning_curves",
     "to_dot",
     "worst_mistakes",

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from minidnn.buffers import Array
-from minidnn.classify import input_batches
+from minidnn.classify import class_labels, input_batches, probabilities
+from minidnn.data.images import conform
 from minidnn.errors import ArgumentError
-from minidnn.graph.layer import Layer, Tensor, label
+from minidnn.graph.layer import Layer, Tensor, label, upstream
 from minidnn.layers import BatchNorm, Conv2D
 from minidnn.layers.activation import Activation
 from minidnn.model import engine_of
 from minidnn.network import Graph, Network
 from minidnn.plot.canvas import PLAIN, draw_image, mosaic, new_figure, stretched
 from minidnn.plot.text import shortened
+from minidnn.training.probabilities import logits_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_FILTERS, MOST_LAYERS, MAPS_IN_A_ROW = 128, 6, 12
 PIXELS_PER_WEIGHT = 6
+MOST_CAMS = 16
 
 
 def filters(net: Network, *, layer: Layer | str | None = None) -> Figure:
@@ -94,6 +98,66 @@ def feature_maps(net: Network, image: Any, *, layer: Layer | str | None = None) 
         axes.set_title(title, loc="left", fontsize=9, **PLAIN)
         axes.set_axis_off()
     return figure
+
+
+def grad_cam(net: Network, images: Any) -> Figure:
+    """Where in each image, as `classify` takes them, the network finds the class that it answers.
+
+    The heat is the positive part of the sum over channels of activation × gradient, in the last
+    maps before the classifier, for that class's logit less the mean logit. After global average
+    pooling that is Grad-CAM (Selvaraju et al. 2017). Draws the first 16 images.
+    """
+    batches = itertools.islice(
+        (image for x in input_batches(net, images) for image in x), MOST_CAMS
+    )
+    x = np.array(list(batches))
+    if not len(x):
+        raise ArgumentError("grad_cam: expected at least one image")
+    _convolutions(net, "grad_cam")
+    answers = np.concatenate(list(probabilities(net, x)))
+    heats, names = class_heat(net, x, answers.argmax(axis=1)), class_labels(net)
+
+    columns = min(len(x), 4)
+    rows = math.ceil(len(x) / columns)
+    figure = new_figure(max(2.2 * columns, 4), 2.35 * rows + 0.4, "What the model looked at")
+    for place, (image, heat, answer) in enumerate(zip(x, heats, answers, strict=True), start=1):
+        axes = figure.add_subplot(rows, columns, place)
+        draw_image(axes, _channels_last(net, image))
+        shown = heat / (heat.max() or 1)
+        axes.imshow(shown, cmap="inferno", vmin=0, vmax=1, alpha=0.55)
+        title = f"{shortened(names[answer.argmax()], 20)} {answer.max():.0%}"
+        axes.set_title(title, fontsize=9, **PLAIN)
+    return figure
+
+
+def class_heat(net: Network, x: Array, classes: Array) -> Array:
+    """(images, height, width): what each place adds to the lead of that image's class."""
+
+    def is_map(tensor: Tensor) -> bool:
+        return len(tensor.shape) == 3 and tensor.shape[:2] != (1, 1)
+
+    logits, backend = logits_of(net.output), engine_of(net).parameters.backend
+    last = [tensor for tensor in upstream([logits], until=is_map) if is_map(tensor)]
+    front = Graph(net.input, last, backend, dtype=net.dtype)
+    back = Graph(last, logits, backend, dtype=net.dtype)
+    maps = front.predict(x)
+    shape = back.forward(maps).shape
+    lead = np.eye(max(logits.shape[-1], 2))[classes]
+    lead -= lead.mean(axis=1, keepdims=True)
+    # A single logit is the second class's.
+    gradients = back.backward(lead[:, -logits.shape[-1] :].reshape(shape))
+    pairs = zip(maps, gradients, strict=True) if len(last) > 1 else [(maps, gradients)]
+
+    heat = np.zeros((len(x), *net.input.shape[:2]))
+    for values, gradient in pairs:
+        for total, terms in zip(heat, values * gradient, strict=True):
+            share = _channels_last(net, terms).sum(axis=2)
+            total += conform(share, total.shape, 1)[..., 0] * share.size / total.size
+    return np.maximum(heat, 0)
+
+
+def _channels_last(net: Network, sample: Array) -> Array:
+    return np.moveaxis(sample, 0, -1) if net.data_format == "channels_first" else sample
 
 
 def _maps(values: Array) -> Array:

@@ -1,5 +1,5 @@
 """From labelled images to a trained and scored classifier, with good defaults.
 
-`runs.start(data, Settings(...))` plans a `Run`, whose `fit` trains it and whose `scores` judge
-it. Nothing here prints: remarks and warnings go to the caller's `Voice`.
+`Classifier` holds the settings, from which `classifier.plan` makes a `Run`, whose `fit` trains it
+and whose `scores` judge it. Remarks and warnings go to the caller's `Voice`.
 """

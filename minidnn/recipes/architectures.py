@@ -10,7 +10,9 @@ from minidnn.graph.layer import Layer, Tensor
 from minidnn.layers import HardSwish, ReLU
 
 
-def _normed(x: Tensor, names: tuple[str, str], filters: int, kernel: int, stride: int = 1, groups: int = 1) -> Tensor:
+def _normed(
+    x: Tensor, names: tuple[str, str], filters: int, kernel: int, stride: int = 1, groups: int = 1
+) -> Tensor:
     """A convolution and its batch norm."""
     convolution = layers.Conv2D(
         filters, kernel, stride, kernel // 2, groups=groups, use_bias=False, name=names[0]

@@ -1,7 +1,8 @@
-"""Turning a saved or imported model into the start of a run on other data."""
+"""Turning a pretrained, saved or imported model into the start of a run on other data."""
 
 from __future__ import annotations
 
+import math
 import os
 
 import numpy as np
@@ -10,36 +11,60 @@ from minidnn import layers
 from minidnn.buffers import Array
 from minidnn.classify import EIGHT_BIT, PIXEL_RANGE
 from minidnn.data import Dataset
+from minidnn.diagnostics.reports import multiply_adds
 from minidnn.errors import ArgumentError, ModelFileError, ShapeError
 from minidnn.graph.layer import Input, Layer, Tensor
 from minidnn.interop.onnx import from_onnx
+from minidnn.model import engine_of
 from minidnn.network import Graph, Network
-from minidnn.recipes.models import LEAST_EPOCHS, NAMES, Recipe, Settings, run_length
+from minidnn.recipes import cutting, heads, imagenet, phases
+from minidnn.recipes.models import LEAST_EPOCHS, NAMES, Recipe, Settings, augmentation, run_length
 from minidnn.recipes.opening import is_onnx, open_model
 from minidnn.recipes.pixels import Values, scales_pixels
 from minidnn.recipes.wording import Voice, count, size
 from minidnn.training.losses import SoftmaxCrossEntropy
 from minidnn.training.optimizers import AdamW
-from minidnn.training.probabilities import logits_of
 from minidnn.training.schedules import OneCycle
 
 LEAST_STEPS = 100
-PEAK_RATE, PEAK_RATE_OF_HEAD = 1e-3, 1e-2
+# Up to so many multiply-adds an image, all layers train about as quickly as a named recipe.
+SMALL_NETWORK = 10**8
+BATCH_OF_LARGE_NETWORK = 16
+# Adam's peak rate, as a share of a usual weight. Without batch norm, errors grow with depth.
+SHARE_WITH_NORM, SHARE_WITHOUT = 1e-2, 1e-2
+# A pretrained network sees small images enlarged by this factor, but to within these sides.
+ENLARGEMENT, ENLARGED_SIDES = 4, (64, 224)
+
+
+def pretrained_source(settings: Settings) -> imagenet.Source | None:
+    """A file goes before a pretrained network of the same name."""
+    return None if os.path.isfile(settings.model) else imagenet.SOURCES.get(settings.model)
 
 
 def open_base(settings: Settings, voice: Voice) -> Network | None:
     """The model to fine-tune, or None for a named recipe."""
     path, option = settings.model, voice.option
+    if settings.freeze and settings.unfreeze:
+        raise ArgumentError(f"give {option('freeze')} or {option('unfreeze')}, not both")
+    if pretrained_source(settings):
+        base = imagenet.build(path, 2, (224, 224, 3), settings.weights, "numpy", voice)
+        if credit := base.metadata.get(imagenet.CREDIT):
+            voice.note(f"Starting from {credit}")
+        return base
+    if settings.weights or path.endswith(".safetensors"):
+        raise ArgumentError(
+            f"a safetensors file goes in {option('weights')}, with {option('model')} one of "
+            + ", ".join(imagenet.SOURCES)
+        )
     if path in NAMES:
-        for name in ("freeze", "mean", "std"):
+        for name in ("freeze", "unfreeze", "mean", "std"):
             if getattr(settings, name):
                 remedy = f"give {option('model')} a file"
                 raise ArgumentError(f"{option(name)} is for fine-tuning: {remedy}")
         return None
     if not os.path.exists(path):
-        raise ArgumentError(
-            f"{option('model', path)}: no such file, and the names are {', '.join(NAMES)}"
-        )
+        names = ", ".join([*NAMES, *imagenet.SOURCES])
+        raise ArgumentError(f"{option('model', path)}: no such file, and the names are {names}")
     try:
         return open_model(path, "numpy", voice, if_sizes_are_free=f"give {option('size')}")
     except ModelFileError:
@@ -57,60 +82,94 @@ def open_base(settings: Settings, voice: Voice) -> Network | None:
 
 def recipe(
     base: Network, settings: Settings, data: Dataset, values: Values, voice: Voice
-) -> Recipe:
-    """The base's layers and weights, under a new last layer unless the classes are its own."""
-    features, old_head = _cut(base)
-    image = Input(data.x.shape[1:])
-    trunk = Graph(base.input, features, "numpy", dtype=base.dtype)
-    trunk.trainable = not settings.freeze
-    scaling = _scaling(base, settings, values, image.shape[-1], voice)
-    end = trunk(scaling(image) if scaling else image)
-    if len(features.shape) == 3 and features.shape[:2] != (1, 1):
-        end = layers.GlobalAvgPool2D()(end)
-    elif len(features.shape) > 1:
-        end = layers.Flatten()(end)
+) -> tuple[Recipe, bool]:
+    """The base under a last layer for the data's classes, and whether it will be unfrozen.
 
-    head = layers.Dense(len(data.class_names))
+    The recipe's length and optimizer are those of the last phase.
+    """
     try:
-        net = Graph(image, head(end), settings.backend, settings.seed)
+        net = _network(base, settings, data, values, voice)
     except ShapeError as error:
         raise ShapeError(
-            f"{settings.model} cannot take images of {size(image.shape)}: {error}"
+            f"{settings.model} cannot take images of {size(data.x.shape[1:])}: {error}"
         ) from None
-    _start_head(head, data.class_names, old_head, base.class_names or [], voice)
-    epochs, batch_size, steps = run_length(settings, len(data), LEAST_EPOCHS, LEAST_STEPS)
-    peak = settings.lr or (PEAK_RATE_OF_HEAD if settings.freeze else PEAK_RATE)
-    net.compile(AdamW(OneCycle(peak, steps)), SoftmaxCrossEntropy(0.1))
-    return Recipe(net, epochs, batch_size)
+    if imagenet.CREDIT in base.metadata:
+        net.metadata[imagenet.CREDIT] = base.metadata[imagenet.CREDIT]
+    is_small = multiply_adds(engine_of(net).lowering(1).predict()).total() <= SMALL_NETWORK
+    is_asked = bool(settings.unfreeze or settings.epochs or settings.lr)
+    learnt, judged = phases.judging_split(data.y, settings.seed)
+    unfreezes = not settings.freeze and (is_asked or is_small)
+    if unfreezes and not len(judged):
+        voice.note("With one image a class, only the last layer can be trained")
+        unfreezes = False
+
+    if unfreezes:
+        if not is_small and not settings.batch_size:
+            settings = settings._replace(batch_size=BATCH_OF_LARGE_NETWORK)
+        epochs, batch_size, steps = run_length(settings, len(learnt), LEAST_EPOCHS, LEAST_STEPS)
+        peak = settings.lr or _safe_rate(net)
+    else:
+        least = heads.LEAST_EPOCHS, heads.LEAST_STEPS
+        epochs, batch_size, steps = run_length(settings, len(data), *least)
+        peak = settings.lr or heads.PEAK_RATE
+    net.compile(AdamW(OneCycle(peak, steps)), SoftmaxCrossEntropy())
+    return Recipe(net, epochs, batch_size), unfreezes
 
 
-def _cut(base: Network) -> tuple[Tensor, Layer | None]:
-    """The features that the base's last Dense layer reads, and that layer, if it ends in one."""
-    if isinstance(base.output, list):
-        raise ShapeError(f"expected a model with one output, got {base.output_shape}")
-    last = next((layer for layer in reversed(base.layers) if layer.get_weights()), None)
-    if isinstance(last, layers.Dense) and len(last.output.shape) == 1:
-        return last.input, last
-    return logits_of(base.output), None
+def _network(
+    base: Network, settings: Settings, data: Dataset, values: Values, voice: Voice
+) -> Network:
+    features, old_head = cutting.cut(base)
+    names, old_names = data.class_names, base.class_names or []
+    keeps_head = bool(old_head) and sorted(names) == sorted(old_names)
+    keeps_head = keeps_head and old_head[0].shape[1] == len(names)
+    earlier = None if keeps_head else cutting.earlier_stage(features)
+    end = cutting.as_vector(features)
+    if earlier:
+        end = layers.Concat()([cutting.as_vector(earlier), end])
+    trunk = Graph(base.input, end, "numpy", dtype=base.dtype)
+    trunk.trainable = False
 
-
-def _start_head(
-    head: Layer, names: list[str], old_head: Layer | None, old_names: list[str], voice: Voice
-) -> None:
-    """Zeros, as a random head would push good features about.
-
-    The same classes keep theirs, unless another image size has changed the number of features.
-    """
-    weights = [np.zeros_like(array) for array in head.get_weights()]
-    old_weights = old_head.get_weights() if old_head else []
-    fits = bool(old_weights) and old_weights[0].shape == weights[0].shape
-    if fits and sorted(names) == sorted(old_names):
+    image = Input(data.x.shape[1:])
+    head = layers.Dense(len(names), initializer="zeros")
+    logits = head(trunk(_adapted(image, base, settings, values, voice)))
+    net = Graph(image, logits, settings.backend, settings.seed)
+    weights = head.get_weights()
+    # Another image size may have changed the number of features.
+    if keeps_head and old_head[0].shape == weights[0].shape:
         columns = [old_names.index(name) for name in names]
-        for array, old in zip(weights, old_weights, strict=False):
+        for array, old in zip(weights, old_head, strict=False):
             array[...] = old[..., columns]
+        head.set_weights(weights)
     else:
         voice.note(f"Starting a new last layer for {len(names)} classes")
-    head.set_weights(weights)
+    return net
+
+
+def _adapted(x: Tensor, base: Network, settings: Settings, values: Values, voice: Voice) -> Tensor:
+    """The data's images, as the base wants them."""
+    height, width, channels = x.shape
+    stack = augmentation(x.shape, (values.pixel_range or (0,))[0]) if settings.augment else []
+    if scaling := _scaling(base, settings, values, channels, voice):
+        stack.append(scaling)
+    if pretrained_source(settings) and not settings.size:
+        least, most = (side / max(height, width) for side in ENLARGED_SIDES)
+        factor = min(max(ENLARGEMENT, least), most)
+        if factor > 1:
+            stack.append(layers.Resize((round(height * factor), round(width * factor))))
+    for layer in stack:
+        x = layer(x)
+    return layers.Concat()([x] * 3) if (channels, base.input.shape[-1]) == (1, 3) else x
+
+
+def _safe_rate(net: Network) -> float:
+    """Adam moves each weight by about its rate, so the rate must follow the size of the weights."""
+    linear = [item for item in net.layers[:-1] if isinstance(item, layers.Conv2D | layers.Dense)]
+    sizes = [float(layer.get_weights()[0].std()) for layer in linear] or [1.0]
+    usual = float(np.quantile(sizes, 0.25)) or max(sizes)
+    has_norm = any(isinstance(layer, layers.BatchNorm) for layer in net.layers)
+    share = SHARE_WITH_NORM if has_norm else SHARE_WITHOUT / math.sqrt(len(sizes))
+    return float(f"{share * usual:.1e}")
 
 
 def _scaling(
@@ -122,6 +181,11 @@ def _scaling(
         if scales_pixels(base):
             raise ArgumentError(f"{settings.model} has its own scaling: leave out {mean} and {std}")
         black, white = _normalised_range(settings, channels, voice)
+    elif pretrained_source(settings):
+        # Values that are no image format's, or use little of its range, are stretched.
+        low, high = values.span
+        is_right = [low, high] == EIGHT_BIT
+        return None if is_right else layers.Rescale(255 / (high - low), -255 * low / (high - low))
     elif is_onnx(settings.model) and not scales_pixels(base):
         voice.note(f"No {mean} or {std} was given, so the model gets pixels from 0 to 1")
         black, white = np.array([0.0, 1.0])

@@ -19,7 +19,7 @@ from minidnn.network import Graph
 from minidnn.recipes.architectures import LARGE, SMALL, mobilenetv3, resnet
 from minidnn.recipes.wording import Voice
 
-SIDE, CLASSES = 224, 1000
+CLASSES = 1000
 # The networks were trained on (pixel / 255 - MEAN) / STD.
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 FILE = "model.safetensors"
@@ -31,24 +31,33 @@ class Source(NamedTuple):
     repository: str
     features: Callable[[Tensor], Tensor]
     head: str
+    side: int  # Of the images on which timm scores it best.
 
 
 SOURCES = {
     "resnet18": Source(
-        "timm/resnet18.a1_in1k", partial(resnet, depths=(2, 2, 2, 2), has_bottlenecks=False), "fc"
+        "timm/resnet18.a1_in1k",
+        partial(resnet, depths=(2, 2, 2, 2), has_bottlenecks=False),
+        "fc",
+        288,
     ),
     "resnet50": Source(
-        "timm/resnet50.a1_in1k", partial(resnet, depths=(3, 4, 6, 3), has_bottlenecks=True), "fc"
+        "timm/resnet50.a1_in1k",
+        partial(resnet, depths=(3, 4, 6, 3), has_bottlenecks=True),
+        "fc",
+        288,
     ),
     "mobilenetv3_small": Source(
         "timm/mobilenetv3_small_100.lamb_in1k",
         partial(mobilenetv3, stages=SMALL, features=1024),
         "classifier",
+        224,
     ),
     "mobilenetv3_large": Source(
         "timm/mobilenetv3_large_100.ra_in1k",
         partial(mobilenetv3, stages=LARGE, features=1280),
         "classifier",
+        224,
     ),
 }
 

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from minidnn import arguments, layers
 from minidnn.buffers import Shape
+from minidnn.errors import ArgumentError
 from minidnn.graph.layer import Layer
+from minidnn.model import MAX_SEED
 from minidnn.network import Network, Sequential
 from minidnn.training.losses import SoftmaxCrossEntropy
 from minidnn.training.optimizers import Adam, AdamW
@@ -22,6 +28,8 @@ LEAST_EPOCHS, MOST_EPOCHS, LEAST_STEPS = 6, 100, 280
 THUMBNAIL_SIDE = 32
 # Shifting costs accuracy in a short run, and keeps a long one from learning its images by heart.
 SHIFT_FROM_EPOCHS = 12
+# Altered images take longer to learn.
+AUGMENTED_LENGTH = 3
 # So many samples can fill one more block, given more epochs and more weight decay.
 MANY_SAMPLES, EPOCHS_FOR_MANY = 10_000, 8
 
@@ -29,7 +37,7 @@ MANY_SAMPLES, EPOCHS_FOR_MANY = 10_000, 8
 class Settings(NamedTuple):
     """What the user chooses, as docs/command-line.md describes. None leaves it to the recipe."""
 
-    model: str = "default"  # One of NAMES, or a file to fine-tune.
+    model: str = "default"  # One of NAMES, a pretrained network's name, or a file.
     epochs: int | None = None
     batch_size: int | None = None
     lr: float | None = None
@@ -40,6 +48,38 @@ class Settings(NamedTuple):
     mean: list[float] | None = None
     std: list[float] | None = None
     backend: str = "auto"
+    augment: bool | None = None
+    unfreeze: bool = False
+    weights: str | None = None
+
+    def checked(self, owner: str) -> Settings:
+        """With values as Python's callers give them made plain, or refused."""
+
+        def path(name: str, value: Any) -> str:
+            if not isinstance(value, str | os.PathLike):
+                raise ArgumentError(f"{owner}: {name} must be a name or a path, got {value!r}")
+            return os.fsdecode(value)
+
+        def numbers(name: str, value: Any) -> list[float]:
+            return [arguments.number(owner, name, item) for item in np.ravel(value).tolist()]
+
+        checks: dict[str, Callable[[str, Any], Any]] = {
+            **dict.fromkeys(("model", "weights"), path),
+            **dict.fromkeys(("mean", "std"), numbers),
+            **dict.fromkeys(("epochs", "batch_size"), partial(arguments.integer, owner)),
+            **dict.fromkeys(
+                ("balance", "freeze", "unfreeze", "augment"), partial(arguments.flag, owner)
+            ),
+            "lr": partial(arguments.number, owner, above=0),
+            "size": lambda name, value: list(arguments.sizes(owner, name, value, 2)),
+            "seed": partial(arguments.integer, owner, least=0, most=MAX_SEED),
+        }
+        changes = {
+            name: check(name, getattr(self, name))
+            for name, check in checks.items()
+            if getattr(self, name) is not None or self._field_defaults[name] is not None
+        }
+        return self._replace(**changes)
 
 
 class Recipe(NamedTuple):
@@ -55,22 +95,38 @@ def recipe(
     name = arguments.choice("recipe", "model", settings.model, NAMES)
     has_many = samples >= MANY_SAMPLES
     least_epochs = EPOCHS_FOR_MANY if has_many else LEAST_EPOCHS
-    if _is_photo(shape):
+    if is_photo(shape):
         least_epochs = SHIFT_FROM_EPOCHS
-    epochs, batch_size, steps = run_length(settings, samples, least_epochs)
+    longer = AUGMENTED_LENGTH if settings.augment else 1
+    epochs, batch_size, steps = run_length(
+        settings, samples, longer * least_epochs, longer * LEAST_STEPS
+    )
     schedule = OneCycle(settings.lr or PEAK_RATE, steps)
     if name == "default":
-        stack, smoothing = _default(shape, epochs, steps, has_many), 0.1
+        shifts = settings.augment is None and epochs >= SHIFT_FROM_EPOCHS
+        stack, smoothing = _default(shape, shifts, steps, has_many), 0.1
         optimizer: Adam = AdamW(schedule, weight_decay=0.05 if has_many else 0.01)
     else:
         stack, smoothing = _lenet() if name == "lenet" else _convnet(), 0.0
         optimizer = Adam(schedule)
     low, high = span
     scaling = layers.Rescale(1 / (high - low), (0 - low) / (high - low))
-    stack = [scaling, *stack, layers.Dense(classes)]
+    stack = [
+        scaling,
+        *(augmentation(shape) if settings.augment else ()),
+        *stack,
+        layers.Dense(classes),
+    ]
     net = Sequential(stack, shape, settings.backend, settings.seed)
     net.compile(optimizer, SoftmaxCrossEntropy(smoothing))
     return Recipe(net, epochs, batch_size)
+
+
+def augmentation(shape: Shape, black: float = 0.0) -> list[Layer]:
+    """Grey images are not mirrored, as so many of them are letters, digits or charts."""
+    stack: list[Layer] = [layers.RandomFlip()] if shape[-1] == 3 else []
+    stack.append(layers.RandomAffine(10, 0.08, (0.9, 1.15)))
+    return [*stack, layers.RandomColor(0.2, 0.2, 0.2 if shape[-1] == 3 else 0.0, black=black)]
 
 
 def run_length(
@@ -91,15 +147,15 @@ def _batch_size(samples: int) -> int:
     return next(size for size in sizes if not 0 < samples % size < size / 2)
 
 
-def _is_photo(input_shape: Shape) -> bool:
+def is_photo(input_shape: Shape) -> bool:
     return max(input_shape[:2]) > THUMBNAIL_SIDE
 
 
-def _default(input_shape: Shape, epochs: int, steps: int, extra_block: bool) -> list[Layer]:
+def _default(input_shape: Shape, shifts: bool, steps: int, extra_block: bool) -> list[Layer]:
     """Blocks of 3×3 convolution, batch norm and ReLU, with the image halved between them."""
     height, width, _ = input_shape
-    is_photo = _is_photo(input_shape)
-    last_side, filters = (4, 16) if is_photo else (8, 32)
+    is_large = is_photo(input_shape)
+    last_side, filters = (4, 16) if is_large else (8, 32)
     # However short the run, the running statistics must forget their initial values.
     momentum = max(0.1, round(1 - 1e-4 ** (1 / steps), 4))
 
@@ -108,8 +164,8 @@ def _default(input_shape: Shape, epochs: int, steps: int, extra_block: bool) -> 
         return [convolution, layers.BatchNorm(momentum), layers.ReLU()]
 
     stack: list[Layer] = []
-    shift = min(height, width) // (8 if is_photo else 16)
-    if shift and epochs >= SHIFT_FROM_EPOCHS:
+    shift = min(height, width) // (8 if is_large else 16)
+    if shift and shifts:
         stack.append(layers.RandomShift(shift))
     stack += block(filters)
     while True:
@@ -123,7 +179,7 @@ def _default(input_shape: Shape, epochs: int, steps: int, extra_block: bool) -> 
             break
     if extra_block:
         stack += block(filters)
-    if is_photo:
+    if is_large:
         return [*stack, layers.GlobalAvgPool2D(), layers.Dropout(0.1)]
     return [*stack, layers.Flatten(), layers.Dropout(0.3)]
 

@@ -42,6 +42,7 @@ class Record:
     trained: bytes = b""
     held_out: bytes = b""
     history: dict[str, list[float]] = field(default_factory=dict)
+    phase: str = ""  # When fine-tuning: one of those in `phases`.
 
     @classmethod
     def of(cls, net: Network) -> Record | None:
@@ -63,7 +64,7 @@ class Record:
             and all(isinstance(value, _OPTION_TYPES) for value in self.options.values())
             and _is_list_of(int, [*counts, self.samples])
             and _is_list_of(bytes, [self.trained, self.held_out])
-            and isinstance(self.backend, str)
+            and _is_list_of(str, [self.backend, self.phase])
             and _is_list_of(str, self.fingerprints)
             and len(self.fingerprints) > 0
             and all(_is_list_of(float, values) for values in logs)
@@ -118,8 +119,11 @@ def recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
     """
     kept = {name: None if value is False else value for name, value in settings.items()}
     kept.pop("backend", None)
-    if "model" in kept:
-        kept["model"] = os.path.basename(settings["model"])
+    if "augment" in kept:  # Here False is not the default.
+        kept["augment"] = settings["augment"]
+    for name in ("model", "weights"):
+        if kept.get(name):
+            kept[name] = os.path.basename(settings[name])
     return kept
 
 

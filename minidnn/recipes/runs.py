@@ -3,57 +3,97 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from minidnn.backends.registry import why_unusable
+from minidnn.buffers import Array
 from minidnn.classify import PIXEL_RANGE
 from minidnn.data import Dataset
 from minidnn.errors import ArgumentError, DataError, ShapeError, listing
 from minidnn.network import Network, load
-from minidnn.recipes import finetuning, models, pixels
+from minidnn.recipes import finetuning, models, phases, pixels
 from minidnn.recipes.models import Settings
-from minidnn.recipes.opening import load_for
-from minidnn.recipes.record import Record, fingerprints, is_unfinished, position, recorded
+from minidnn.recipes.opening import Source, load_for, load_in_detail
+from minidnn.recipes.record import Record, fingerprints, is_unfinished, position, recorded, subset
 from minidnn.recipes.scores import Scores
 from minidnn.recipes.wording import Voice, count, size
 from minidnn.training.callbacks import Callback
 
 # With a class this many times the size of another, balancing is suggested.
 LOPSIDED = 3
+# With fewer photos, a pretrained network is suggested.
+FEW_PHOTOS = 10_000
 
 
-class Run(NamedTuple):
+@dataclass
+class Run:
     """A compiled network with its data. Saved at any time, the network can be resumed."""
 
     net: Network
     record: Record
     training: Dataset
     unseen: Dataset | None  # The held-out images, or the data's own test part.
+    voice: Voice
+    _probabilities: Array | None = None  # For the unseen images, if training left them.
 
     def fit(
-        self, *callbacks: Callback, save: Callable[[Network], None] | None = None, **options: Any
+        self,
+        *callbacks: Callback,
+        save: Callable[[Network], None] | None = None,
+        comm: Any = None,
     ) -> None:
-        """Train for the epochs that are left, calling `save` between them.
-
-        `options` are those of `Network.fit` that are not the recipe's: `verbose` and `comm`.
-        """
-        self.net.fit(
-            self.training,
-            epochs=max(self.record.epochs - self.net.epoch, 0),
-            batch_size=self.record.options["batch_size"],
+        """Train for the epochs that are left, calling `save` between them."""
+        net, record, training = self.net, self.record, self.training
+        if record.phase == phases.HEAD:
+            verbose = self.voice.verbose
+            self._probabilities = phases.train_head(
+                net, record, training, self.unseen, verbose, comm
+            )
+            record.store(net)
+        if record.phase in (phases.HEAD, phases.KEPT_HEAD, phases.KEPT_UNFROZEN):
+            return
+        if record.phase == phases.UNFROZEN:
+            learnt, judged = phases.judging_split(training.y, record.options["seed"])
+            training = subset(training, learnt)
+        net.fit(
+            training,
+            epochs=max(record.epochs - net.epoch, 0),
+            batch_size=record.options["batch_size"],
             validation_data=self.unseen,
-            class_weight="balanced" if self.record.options["balance"] else None,
-            callbacks=[*callbacks, _Recorder(self.record, save)],
-            **options,
+            class_weight="balanced" if record.options["balance"] else None,
+            callbacks=[*callbacks, _Recorder(record, save)],
+            verbose=self.voice.verbose,
+            comm=comm,
         )
+        if record.phase == phases.UNFROZEN and not is_unfinished(net):
+            phases.keep_the_better(net, record, subset(self.training, judged), self.voice)
+            record.store(net)
 
     def scores(self) -> Scores:
         """On the unseen images, if there are any."""
         if not self.unseen:
             return Scores(self.net, self.training, "training")
-        return Scores(self.net, self.unseen, "held-out" if self.record.held_out else "test")
+        part = "held-out" if self.record.held_out else "test"
+        return Scores(self.net, self.unseen, part, self._probabilities)
+
+    def advice(self) -> str | None:
+        """What would probably give a better model."""
+        options, option = self.record.options, self.voice.option
+        if self.record.phase and not (options["freeze"] or options["unfreeze"]):
+            return (
+                f"Only the last layer was trained. {option('unfreeze')} goes on to the others, "
+                "which is far slower, and helps most on many images that are unlike everyday photos"
+            )
+        is_few = models.is_photo(self.net.input.shape) and len(self.training) < FEW_PHOTOS
+        if options["model"] == "default" and is_few:
+            return (
+                f"With {count(len(self.training), 'photo')}, a pretrained network is usually far "
+                f"more accurate: try {option('model', 'resnet18')}, which downloads 47 MB"
+            )
+        return None
 
 
 class _Recorder(Callback):
@@ -69,18 +109,23 @@ class _Recorder(Callback):
             self.save(self.network)
 
 
-def start(source: str | Dataset, settings: Settings, voice: Voice, hold_out: bool = True) -> Run:
-    """Plan a new run on a data set, or on what `nn.data.load` finds at `source`.
+def start(source: Source, settings: Settings, voice: Voice, hold_out: bool = True) -> Run:
+    """Plan a new run on the data of `source`.
 
     Data without a test part gives up a fifth of each class, unless `hold_out` is False.
     """
     base = finetuning.open_base(settings, voice)
-    data = source if isinstance(source, Dataset) else load_for(base, source, settings.size)
+    if pretrained := finetuning.pretrained_source(settings):
+        if settings.size:
+            data = load_for(None, source, settings.size, voice.verbose)
+        else:
+            data = load_in_detail(source, pretrained.side, voice)
+    else:
+        data = load_for(base, source, settings.size, voice.verbose)
     if len(np.unique(data.y)) < 2:
-        raise DataError(
-            f"{source}: expected images of two or more classes, "
-            f"found only {data.class_names[data.y[0]]!r}"
-        )
+        where = f"{source}: " if isinstance(source, str) else ""
+        found = f"only {data.class_names[data.y[0]]!r}" if len(data) else "none"
+        raise DataError(f"{where}expected images of two or more classes, found {found}")
     record = Record({}, "", len(data), fingerprints(data))
     if hold_out and data.test is None:
         record.split(data, settings.seed, earlier=Record.of(base) if base else None)
@@ -89,12 +134,16 @@ def start(source: str | Dataset, settings: Settings, voice: Voice, hold_out: boo
     if base is None:
         net, epochs, batch_size = _named_recipe(settings, training, values, voice)
     else:
-        net, epochs, batch_size = finetuning.recipe(base, settings, training, values, voice)
+        recipe, unfreezes = finetuning.recipe(base, settings, training, values, voice)
+        net, epochs, batch_size = recipe
+        settings, record.phase = settings._replace(unfreeze=unfreezes), phases.HEAD
     net.class_names, net.metadata[PIXEL_RANGE] = data.class_names, values.pixel_range
     settled = settings._replace(epochs=epochs, batch_size=batch_size, size=list(data.x.shape[1:3]))
     record.options, record.backend = recorded(settled._asdict()), net.backend
     record.store(net)
-    return _announced(Run(net, record, training, unseen), voice)
+    if hold_out and unseen is None:
+        voice.warn("no image can be held out, so the accuracy says nothing about new ones")
+    return _announced(Run(net, record, training, unseen, voice))
 
 
 def resume(path: str, source: str, given: Mapping[str, Any], voice: Voice) -> Run:
@@ -113,7 +162,7 @@ def resume(path: str, source: str, given: Mapping[str, Any], voice: Voice) -> Ru
                 f"{voice.option(name, record.options.get(name))}, not {voice.option(name, value)}. "
                 f"A new run can start from its weights, with {as_base}"
             )
-    run = rejoin(net, record, source)
+    run = rejoin(net, record, source, voice)
     if "backend" not in given and why_unusable(record.backend) is None:
         net.to(record.backend)
     if not is_unfinished(net):
@@ -122,12 +171,12 @@ def resume(path: str, source: str, given: Mapping[str, Any], voice: Voice) -> Ru
     if record.backend != net.backend:
         voice.warn(f"the run began on {record.backend}, and {net.backend} rounds differently")
     voice.note(f"Resuming {path} after {position(net)}")
-    return _announced(run, voice)
+    return _announced(run)
 
 
-def rejoin(net: Network, record: Record, source: str, verbose: bool = True) -> Run:
+def rejoin(net: Network, record: Record, source: str, voice: Voice) -> Run:
     """A run that has begun, with its data loaded again, which must not have changed."""
-    data, names = load_for(net, source, verbose=verbose), net.class_names or []
+    data, names = load_for(net, source, verbose=voice.verbose), net.class_names or []
     if data.class_names != names:
         change = f"its classes were {listing(names)}, not {listing(data.class_names)}"
     elif len(data) != record.samples:
@@ -135,7 +184,7 @@ def rejoin(net: Network, record: Record, source: str, verbose: bool = True) -> R
     elif fingerprints(data) != record.fingerprints:
         change = "some images or labels have changed"
     else:
-        return Run(net, record, *record.parts(data))
+        return Run(net, record, *record.parts(data), voice)
     raise DataError(f"{source} is not the data that the run began with: {change}")
 
 
@@ -152,8 +201,8 @@ def _named_recipe(
         ) from None
 
 
-def _announced(run: Run, voice: Voice) -> Run:
-    net, record, training, unseen = run
+def _announced(run: Run) -> Run:
+    net, record, training, unseen, voice = run.net, run.record, run.training, run.unseen, run.voice
     purpose = "held out" if record.held_out else "for testing"
     kept = "" if unseen is None else f", {len(unseen):,} more {purpose}"
     voice.note(
@@ -164,6 +213,4 @@ def _announced(run: Run, voice: Voice) -> Run:
     if sizes.max() >= LOPSIDED * sizes.min() and not record.options["balance"]:
         remedy = voice.option("balance")
         voice.note(f"The classes have {sizes.min():,} to {sizes.max():,} images: try {remedy}")
-    if unseen is None:
-        voice.warn("no image can be held out, so the accuracy says nothing about new ones")
     return run

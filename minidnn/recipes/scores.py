@@ -6,6 +6,7 @@ import unicodedata
 
 import numpy as np
 
+from minidnn.buffers import Array
 from minidnn.classify import PIXEL_RANGE, class_labels, probabilities
 from minidnn.data import Dataset
 from minidnn.data.split import fingerprint
@@ -17,11 +18,15 @@ from minidnn.recipes.wording import Voice, count
 
 
 class Scores:
-    """`data` numbers its classes as the network does. `part` says which images these are."""
+    """`data` numbers its classes as the network does. `part` says which images these are.
 
-    def __init__(self, net: Network, data: Dataset, part: str) -> None:
+    `known` holds their probabilities, if those are at hand.
+    """
+
+    def __init__(self, net: Network, data: Dataset, part: str, known: Array | None = None) -> None:
         self.data, self.part, self.names = data, part, class_labels(net)
-        best = [(rows.argmax(axis=1), rows.max(axis=1)) for rows in probabilities(net, data.x)]
+        blocks = probabilities(net, data.x) if known is None else [known]
+        best = [(rows.argmax(axis=1), rows.max(axis=1)) for rows in blocks]
         self.predicted, self.probability = map(np.concatenate, zip(*best, strict=True))
         # A row for each true class, and a column for each predicted one.
         self.confusion = np.zeros((len(self.names),) * 2, np.int32)

@@ -18,6 +18,7 @@ class Voice(NamedTuple):
     warn: Callable[[str], object] = warnings.warn
     # How the user would type a setting, given its name and perhaps a value.
     option: Callable[..., str] = _as_argument
+    verbose: bool = True  # Whether progress is shown.
 
 
 def count(number: int, noun: str) -> str:

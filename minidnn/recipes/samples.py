@@ -1,0 +1,81 @@
+"""The samples and labels that a `Classifier` is given, as the recipes take them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minidnn.buffers import Array
+from minidnn.classify import fitted
+from minidnn.data import Dataset, storage
+from minidnn.errors import DataError, ShapeError
+from minidnn.recipes.opening import LOADED_SIZE, Source
+
+
+def encoded_labels(y: Any) -> tuple[Array, Array]:
+    """The sorted classes, and each label's place among them."""
+    if y is None:
+        raise DataError("Classifier: expected labels y, or a Dataset")
+    is_list = isinstance(y, list | tuple)
+    # NumPy would make rows of tuples, and text of numbers that stand beside text.
+    if is_list and any(isinstance(label, tuple) for label in y):
+        labels = np.fromiter(y, object)
+    elif is_list and len({isinstance(label, str) for label in y}) > 1:
+        labels = np.array(y, object)
+    else:
+        labels = np.asarray(y)
+    if labels.shape[1:] not in ((), (1,)) or not labels.ndim or not labels.size:
+        raise ShapeError(f"Classifier: expected one label a sample, got shape {labels.shape}")
+    if (labels != labels).any():
+        raise DataError("Classifier: some labels are missing (NaN)")
+    try:
+        classes, numbers = np.unique(labels.ravel(), return_inverse=True)
+    except TypeError as error:
+        raise DataError(f"Classifier: the labels cannot be sorted: {error}") from None
+    return classes, numbers
+
+
+def as_samples(x: Any) -> Any:
+    """An array of (N, height, width, channels), or else a list of single images of any kind."""
+    if isinstance(x, Dataset):
+        return x.x
+    if isinstance(x, str | bytes | os.PathLike):
+        return [x]
+    if not isinstance(getattr(x, "dtype", None), np.dtype) or x.dtype.kind in "OSU":
+        items = list(x.to_numpy() if hasattr(x, "to_numpy") else x)
+        is_numeric = all(isinstance(item, list) or hasattr(item, "shape") for item in items)
+        if not items or not is_numeric or len({np.shape(item) for item in items}) > 1:
+            return items
+        x = np.asarray(items)
+    if len(x.shape) not in (3, 4):
+        raise ShapeError(
+            "Classifier: expected images of shape (N, height, width) or (N, height, width, "
+            f"channels), got {x.shape}. Reshape rows of pixels first"
+        )
+    return x if len(x.shape) == 4 else x[:][..., None]
+
+
+def as_source(x: Any, y: Array, class_names: list[str]) -> Source:
+    images = as_samples(x)
+    if not isinstance(images, list) or not images:
+        return Dataset(images, y, class_names)
+
+    def load(size: Sequence[int] | None, channels: int | None) -> Dataset:
+        shape = (*(size or LOADED_SIZE), channels or 3)
+        pixels = storage.concatenate(_of_one_type(images, shape))
+        return Dataset(pixels, y, class_names, paths=map(str, range(len(images))))
+
+    return load
+
+
+def _of_one_type(images: list[Any], shape: tuple[int, ...]) -> Any:
+    first = None
+    for image in images:
+        pixels = fitted(image, shape)
+        first = first or pixels.dtype.name
+        if pixels.dtype.name != first:
+            raise DataError(f"Classifier: the images mix {first} and {pixels.dtype} pixels")
+        yield pixels[None]
