@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -54,9 +55,91 @@ def test_new_classes_get_a_new_head_on_the_old_features(cli, base, data):
     assert (tuned.class_names, result["accuracy"]) == (["0", "1", "2"], 1)
     np.testing.assert_array_equal(features(tuned, x), features(base, x))
 
-    cli.ok("train", data, "--model", "model.mdnn", "--epochs", 1, "--out", "thawed.mdnn")
-    assert (nn.load("thawed.mdnn").get_weights()[0] != base.get_weights()[0]).any()
     assert Path("base.mdnn").read_bytes() == saved
+
+
+def small_base(*tail):
+    """Random, and too narrow to tell stripes apart until its filters have learnt."""
+    stack = [nn.Rescale(1 / 255), nn.Conv2D(2, 3), nn.Tanh(), *tail]
+    nn.Sequential(stack, (8, 8, 1)).save("small.mdnn")
+    return nn.load("small.mdnn")
+
+
+def test_all_layers_are_kept_if_they_win(cli, data):
+    base = small_base(nn.GlobalAvgPool2D(), nn.Dense(7))
+    words = "train", data, "--model", "small.mdnn"
+    frozen = cli.json(*words, "--freeze", "--out", "frozen.mdnn")
+    thawed = cli.json(*words, "--lr", 0.05, "--epochs", 40, "--out", "thawed.mdnn")
+    assert thawed["accuracy"] > frozen["accuracy"]
+    assert (nn.load("thawed.mdnn").get_weights()[0] != base.get_weights()[0]).any()
+
+
+def test_a_ruinous_rate_leaves_the_first_phase(cli, base, data):
+    words = "train", data, "--model", "base.mdnn"
+    cli.ok(*words, "--freeze", "--out", "frozen.mdnn")
+    assert "keeping the second" in cli.ok(*words, "--lr", 30, "--epochs", 1).err
+    ruined, frozen = nn.load("model.mdnn"), nn.load("frozen.mdnn")
+    np.testing.assert_equal(ruined.get_weights(), frozen.get_weights())
+    assert "only the first phase was kept" in cli.ok("info", "model.mdnn").out
+
+
+def test_a_convolution_that_classifies_is_replaced(cli, data):
+    small_base(nn.Conv2D(32, 3), nn.ReLU(), nn.Conv2D(2, 1), nn.GlobalAvgPool2D(), nn.Softmax())
+    cli.ok("train", data, "--model", "small.mdnn", *STILL)
+    assert nn.load("model.mdnn").layers[-1].input.shape == (32,)
+
+
+def test_a_convolution_for_the_same_classes_is_the_start(cli, data):
+    base = small_base(nn.Conv2D(3, 1), nn.GlobalAvgPool2D())
+    base.class_names = ["0", "1", "2"]
+    base.save("small.mdnn")
+    cli.ok("train", data, "--model", "small.mdnn", *STILL)
+    x = nn.data.load(data).x
+    np.testing.assert_allclose(nn.load("model.mdnn").predict(x), base.predict(x), atol=1e-5)
+
+
+def test_the_last_two_stages_are_read(cli, data):
+    small_base(nn.MaxPool2D(2), nn.Conv2D(5, 2), nn.ReLU(), nn.GlobalAvgPool2D(), nn.Dense(7))
+    cli.ok("train", data, "--model", "small.mdnn", "--augment", *STILL)
+    assert nn.load("model.mdnn").layers[-1].input.shape == (2 + 5,)
+
+
+@pytest.mark.ci
+def test_the_last_layer_is_logistic_regression(cli, stripes):
+    linear_model = pytest.importorskip("sklearn.linear_model")
+    base = small_base(nn.Conv2D(6, 3), nn.ReLU(), nn.GlobalAvgPool2D(), nn.Dense(7))
+    x, y = stripes([60, 60, 60, 60])
+    found = nn.Classifier("small.mdnn", freeze=True, epochs=300).fit(x, y).predict_proba(x)
+    values = features(base, x[..., None])
+    variance = values.var(axis=0)
+    standard = (values - values.mean(axis=0)) / np.sqrt(6 * (variance + variance.mean()) / 2)
+    expected = linear_model.LogisticRegression(C=30).fit(standard, y).predict_proba(standard)
+    assert np.abs(found - expected).mean() < 0.02
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("flag", "fits"), [("--freeze", 1), ("--unfreeze", 2), ("--unfreeze", 3)])
+def test_either_phase_resumes_to_the_same_bytes(cli, data, monkeypatch, flag, fits):
+    small_base(nn.GlobalAvgPool2D(), nn.Dense(7))
+    words = "train", data, "--model", "small.mdnn", flag, "--epochs", 4, "--augment"
+    cli.ok(*words, "--out", "whole.mdnn")
+    fit, calls = nn.Network.fit, []
+
+    class Interrupt(nn.Callback):
+        def on_epoch_begin(self, epoch, logs):
+            if epoch == 2:
+                signal.raise_signal(signal.SIGINT)
+
+    def interrupted(net, *arguments, callbacks, **options):
+        calls.append(net)
+        more = [Interrupt()] if len(calls) == fits else []
+        return fit(net, *arguments, callbacks=[*callbacks, *more], **options)
+
+    monkeypatch.setattr(nn.Network, "fit", interrupted)
+    assert cli(*words).status == 130
+    Path("small.mdnn").unlink()
+    cli.ok("train", data, "--resume")
+    assert Path("model.mdnn").read_bytes() == Path("whole.mdnn").read_bytes()
 
 
 def test_the_same_classes_keep_their_head_in_any_order(cli, base):
@@ -143,5 +226,6 @@ def test_mistakes(cli, base, foreign, data):
         (["foreign.onnx", "--std", 0], "above 0"),
         (["foreign.onnx", "--std", 1, "--size", 2], "2x2x3"),
         (["any-size.onnx"], "--size"),
+        (["base.mdnn", "--freeze", "--unfreeze"], "not both"),
     ):
         assert cause in cli.refusal("train", data, "--model", *words)
