@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
     start = time.perf_counter()
     found = Scores(net, data, part)
     result = {"seconds": time.perf_counter() - start}
-    lines = [*confusion_lines(found), "", *recall_lines(found)]
+    lines = [*confusion_lines(found), "", *class_lines(found)]
     show(options, net, found, result, lines)
     return 0
 
@@ -40,7 +40,10 @@ def show(
     result = {
         "accuracy": scores.accuracy,
         "baseline": scores.baseline,
+        "precision": scores.precision,
         "recall": scores.recall,
+        "f1": scores.f1,
+        "macro_f1": scores.by_class.macro("f1"),
         "samples": len(scores.data),
         "scored": scores.part,
         "class_names": scores.names,
@@ -52,16 +55,17 @@ def show(
         report.write(options.report, net, scores)
 
 
-def recall_lines(scores: Scores) -> list[str]:
-    rows: list[list[Any]] = [["class", "images", "recall"]]
-    for name, size in zip(scores.names, scores.sizes, strict=True):
-        rows.append([name, size, f"{scores.recall[name]:.1%}" if size else "-"])
+def class_lines(scores: Scores) -> list[str]:
+    rows: list[list[Any]] = [["class", "images", "recall", "precision", "F1"]]
+    for name, size, *shares in scores.class_rows():
+        rows.append([name, size, *("-" if share is None else f"{share:.1%}" for share in shares)])
     images = count(len(scores.data), "image" if scores.part == "all" else f"{scores.part} image")
     majority = scores.names[int(np.argmax(scores.sizes))]
     return [
-        *console.table(rows, "<>>"),
+        *console.table(rows, "<>>>>"),
         "",
         f"Accuracy {scores.accuracy:.1%} on {images}",
+        f"Mean F1 of the classes {scores.by_class.macro('f1'):.1%}",
         f"Majority-class baseline {scores.baseline:.1%} (always answering {majority})",
     ]
 

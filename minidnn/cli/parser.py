@@ -63,7 +63,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return command
 
     _train(add("train", "train a classifier, report its accuracy on unseen images, and save it"))
-    summary = "print accuracy, recall per class and the confusion matrix"
+    summary = "print accuracy, each class's recall, precision and F1, and the confusion matrix"
     add("evaluate", summary, "model data --all --report --backend").epilog = (
         "Classes are matched by name. Of data with a test part, that part is scored; of the data "
         "that the model was trained on, the images that training held out."

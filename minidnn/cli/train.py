@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     result = {"seconds": seconds, "model": out, "epochs": record.epochs, "history": record.history}
     saved = f"Trained in {seconds:.1f} s on {net.backend}, and saved {out}"
     found = planned.scores()
-    evaluate.show(options, net, found, result, [*evaluate.recall_lines(found), saved])
+    evaluate.show(options, net, found, result, [*evaluate.class_lines(found), saved])
     if advice := planned.advice():
         console.note(advice)
     return 0

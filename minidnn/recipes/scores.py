@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from minidnn.network import Network
 from minidnn.recipes import pixels
 from minidnn.recipes.record import Record, digests, subset
 from minidnn.recipes.wording import Voice, count
+from minidnn.training.metrics import ClassScores
 
 
 class Scores:
@@ -34,8 +36,22 @@ class Scores:
         self.sizes = self.confusion.sum(axis=1).tolist()
         self.accuracy = int(self.confusion.trace()) / len(data)
         self.baseline = max(self.sizes) / len(data)
-        by_class = zip(self.names, self.confusion.diagonal().tolist(), self.sizes, strict=True)
-        self.recall = {name: right / size if size else None for name, right, size in by_class}
+        self.by_class = ClassScores.of_confusion(self.confusion)
+        # By class name, and None where no image bears on the score.
+        self.precision = self._named(self.by_class.precision, self.confusion.any(axis=0))
+        self.recall = self._named(self.by_class.recall, self.confusion.any(axis=1))
+        self.f1 = self._named(self.by_class.f1, self.by_class.occurs)
+
+    def _named(self, values: Array, is_defined: Array) -> dict[str, float | None]:
+        rows = zip(self.names, values.tolist(), is_defined, strict=True)
+        return {name: value if defined else None for name, value, defined in rows}
+
+    def class_rows(self) -> list[list[Any]]:
+        """For each class: its name, its number of images, its recall, precision and F1."""
+        return [
+            [name, size, self.recall[name], self.precision[name], self.f1[name]]
+            for name, size in zip(self.names, self.sizes, strict=True)
+        ]
 
     def warn_of_false_success(self, voice: Voice) -> None:
         missed = [name for name, recall in self.recall.items() if recall == 0]
