@@ -13,7 +13,7 @@ from pathlib import Path
 
 import minidnn as nn
 from benchmarks import chart, machine, results
-from benchmarks.sections import Session, gpu, memory, recipe, speed
+from benchmarks.sections import Session, gpu, memory, photos, recipe, speed
 from benchmarks.workers import BenchmarkError, Method, Worker
 from benchmarks.workloads import NETWORKS, POOLINGS
 
@@ -25,17 +25,24 @@ SECTIONS = {
     "contention": speed.contention,
     "memory": memory.memory,
     "recipe": recipe.recipe,
+    "photos": photos.photos,
     "gpu": gpu.gpu,
 }
-ON_REQUEST = ("recipe", "gpu")
+ON_REQUEST = ("recipe", "photos", "gpu")
 
 
 def parse_options() -> argparse.Namespace:
     usual = [name for name in SECTIONS if name not in ON_REQUEST]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help=f"default: {' '.join(usual)}; or recipe")
+    add(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"default: {' '.join(usual)}; or recipe, photos",
+    )
     add("--only", metavar="NAME,...", help=f"from {', '.join(NETWORKS | POOLINGS)}")
+    add("--photos", metavar="DIR", help="for that section: train/CLASS/*.jpg and val/CLASS/*.jpg")
     add("--rounds", type=int, metavar="N", help=f"turns of each side (default {Method().rounds})")
     add("--quick", action="store_true", help="only show that it runs: the figures mean nothing")
     add("--gpu", action="store_true", help="train on the cupy backend against PyTorch with cuDNN")
@@ -78,7 +85,9 @@ def run(options: argparse.Namespace) -> None:
             if options.quick:
                 description += " With --quick: these figures mean nothing."
             print(section, file=sys.stderr)
-            session = Session(method, ours, peer, backend, options.only, options.quick)
+            session = Session(
+                method, ours, peer, backend, options.only, options.quick, options.photos
+            )
             tables = []
             for table in SECTIONS[section](session):
                 if table.rows:

@@ -12,9 +12,7 @@ import pytest
 pytestmark = pytest.mark.ci
 
 FOLDER = Path(__file__).parent.parent / "examples"
-# It downloads a model, and has a test of its own.
-TESTED_ELSEWHERE = {"finetune_resnet18"}
-EXAMPLES = sorted({path.stem for path in FOLDER.glob("[!_]*.py")} - TESTED_ELSEWHERE)
+EXAMPLES = sorted(path.stem for path in FOLDER.glob("[!_]*.py"))
 
 # Guessing among the ten classes scores 0.1.
 LEARNS = {"Test accuracy": (0.5, 1)}

@@ -19,6 +19,7 @@ class Session(NamedTuple):
     backend: str
     only: Sequence[str]
     quick: bool
+    photos: str | None = None
 
     def chosen(self, names: Iterable[str]) -> Iterator[str]:
         """Those that --only allows. Without it, --quick takes the first alone."""

@@ -49,7 +49,7 @@ def as_vector(tensor: Tensor) -> Tensor:
 
 
 def earlier_stage(features: Tensor) -> Tensor | None:
-    """The last larger maps that all else is made from, if the features are pooled from maps."""
+    """If the features are pooled from maps: the last of twice the size that all else comes from."""
     tail = upstream([features], until=is_map)
     maps = [tensor for tensor in tail if is_map(tensor)]
     readers = [tensor for tensor in tail if not is_map(tensor) and set(tensor.inputs) & set(maps)]
@@ -57,7 +57,7 @@ def earlier_stage(features: Tensor) -> Tensor | None:
         return None
     pending = set(maps)
     for tensor in reversed(upstream(maps)):
-        if pending == {tensor} and is_map(tensor) and tensor.shape[0] > maps[0].shape[0]:
+        if pending == {tensor} and is_map(tensor) and tensor.shape[0] >= 2 * maps[0].shape[0] - 1:
             is_learnt = any(item.layer and item.layer.get_weights() for item in upstream([tensor]))
             return tensor if is_learnt else None
         pending = pending - {tensor} | set(tensor.inputs)

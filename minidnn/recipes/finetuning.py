@@ -149,7 +149,7 @@ def _network(
 def _adapted(x: Tensor, base: Network, settings: Settings, values: Values, voice: Voice) -> Tensor:
     """The data's images, as the base wants them."""
     height, width, channels = x.shape
-    stack = augmentation(x.shape, (values.pixel_range or (0,))[0]) if settings.augment else []
+    stack = augmentation(x.shape) if settings.augment else []
     if scaling := _scaling(base, settings, values, channels, voice):
         stack.append(scaling)
     if pretrained_source(settings) and not settings.size:

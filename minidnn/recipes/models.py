@@ -122,11 +122,11 @@ def recipe(
     return Recipe(net, epochs, batch_size)
 
 
-def augmentation(shape: Shape, black: float = 0.0) -> list[Layer]:
+def augmentation(shape: Shape) -> list[Layer]:
     """Grey images are not mirrored, as so many of them are letters, digits or charts."""
     stack: list[Layer] = [layers.RandomFlip()] if shape[-1] == 3 else []
     stack.append(layers.RandomAffine(10, 0.08, (0.9, 1.15)))
-    return [*stack, layers.RandomColor(0.2, 0.2, 0.2 if shape[-1] == 3 else 0.0, black=black)]
+    return [*stack, layers.RandomColor(0.2, 0.2, 0.2 if shape[-1] == 3 else 0.0)]
 
 
 def run_length(

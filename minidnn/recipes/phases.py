@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidnn.buffers import Array
-from minidnn.classify import PIXEL_RANGE, probabilities
+from minidnn.classify import probabilities
 from minidnn.data import Dataset
 from minidnn.data.split import hold_out
 from minidnn.model import engine_of
@@ -26,7 +26,14 @@ JUDGED_SHARE, MOST_JUDGED = 0.2, 1000
 
 class Score(NamedTuple):
     accuracy: float
-    squared_error: float  # Of the probabilities. Unlike cross-entropy, no one image can swing it.
+    # Each image's squared error of probabilities. Unlike cross-entropy, it is bounded.
+    errors: Array
+
+    def beats(self, rival: Score) -> bool:
+        """By more than one standard error, since a few images can favour either by luck."""
+        gains = rival.errors - self.errors
+        is_clear = gains.mean() > gains.std() / np.sqrt(len(gains))
+        return self.accuracy >= rival.accuracy and bool(is_clear)
 
 
 def judging_split(labels: Array, seed: int) -> tuple[Array, Array]:
@@ -80,15 +87,15 @@ def keep_the_better(net: Network, record: Record, judged: Dataset, voice: Voice)
     rival = net.metadata.pop(RIVAL)
     old = Score(*rival["score"])
     new = _score(np.concatenate(list(probabilities(net, judged.x))), judged.y)
-    wins = new.accuracy >= old.accuracy and new.squared_error < old.squared_error
+    wins = new.beats(old)
     if not wins:
         net.set_weights(rival["weights"])
     net.compile(net.optimizer, net.loss)  # The optimizer's state would triple the file.
     record.phase = KEPT_UNFROZEN if wins else KEPT_HEAD
+    verdict = "keeping all" if wins else "that is no clear gain, so keeping the last alone"
     voice.note(
         f"On {count(len(judged), 'training image')} set aside, training all layers scores "
-        f"{new.accuracy:.1%} (squared error {new.squared_error:.3f}), and the last alone "
-        f"{old.accuracy:.1%} ({old.squared_error:.3f}): keeping the {'first' if wins else 'second'}"
+        f"{new.accuracy:.1%}, and the last alone {old.accuracy:.1%}: {verdict}"
     )
 
 
@@ -104,8 +111,7 @@ def _plan(options: dict[str, Any], samples: int) -> heads.Plan:
 def _augmenter(net: Network, options: dict[str, Any]) -> Network | None:
     if not options["augment"]:
         return None
-    black, _ = net.metadata[PIXEL_RANGE] or (0, 0)
-    stack = augmentation(net.input_shape, black)
+    stack = augmentation(net.input_shape)
     return Sequential(stack, net.input_shape, net.backend, options["seed"])
 
 
@@ -118,4 +124,4 @@ def _probabilities(head: Network, features: Dataset) -> Array:
 def _score(chances: Array, labels: Array) -> Score:
     errors = chances - (labels[:, None] == np.arange(chances.shape[1]))
     right = chances.argmax(axis=1) == labels
-    return Score(float(right.mean()), float(np.square(errors).sum(axis=1).mean()))
+    return Score(float(right.mean()), np.square(errors).sum(axis=1))

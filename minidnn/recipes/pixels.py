@@ -10,6 +10,7 @@ import numpy as np
 
 from minidnn.classify import EIGHT_BIT, PIXEL_RANGE
 from minidnn.data import storage
+from minidnn.errors import DataError
 from minidnn.layers import Rescale
 from minidnn.network import Network
 
@@ -34,6 +35,8 @@ class Values(NamedTuple):
 def measure(x: Any) -> Values:
     extremes = np.array([(chunk.min(), chunk.max()) for chunk in storage.chunks(x)], np.float64)
     low, high = float(extremes.min()), float(extremes.max())
+    if not np.isfinite(extremes).all():
+        raise DataError("the training images hold NaN or infinite values")
     usual = [EIGHT_BIT] if x.dtype == np.uint8 else [[0, 1], [-1, 1], EIGHT_BIT]
     if x.dtype.kind != "f":
         usual.append([0, 65535])

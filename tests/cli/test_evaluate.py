@@ -38,7 +38,7 @@ def test_classes_are_matched_by_name(cli):
     assert (result["accuracy"], result["baseline"]) == (3 / 5, 3 / 5)
     lines = [line.split() for line in cli.ok("evaluate", model, data).out.splitlines()]
     assert ["0", "zebra", "2", "1", "0"] in lines
-    assert ["zebra", "3", "66.7%"] in lines
+    assert ["zebra", "3", "66.7%", "100.0%", "80.0%"] in lines
 
 
 def test_an_unknown_class_is_refused(cli):
@@ -116,3 +116,16 @@ def test_many_classes_list_their_confusions(cli):
     lines = cli.ok("evaluate", "wide.mdnn", "wide.npz").out.splitlines()
     assert lines[3].split() == ["29", "7", "2"]
     assert max(map(len, lines)) <= 80
+
+
+def test_precision_and_f1(cli):
+    """The model says 0 for dark images and 1 for light ones, and never 2."""
+    net = nn.Sequential([nn.Flatten(), nn.Dense(3)], (2, 2, 1))
+    net.set_weights([np.tile([0, 1, 0], (4, 1)), [400, 0, 0]])
+    net.save("m.mdnn")
+    x = np.array([0, 0, 255, 255, 255], np.uint8)[:, None, None] * np.ones((2, 2), np.uint8)
+    np.savez("few.npz", x=x, y=[0, 0, 0, 1, 2])
+    result = cli.json("evaluate", "m.mdnn", "few.npz")
+    assert result["precision"] == {"0": 1, "1": 1 / 3, "2": None}
+    assert result["f1"] == {"0": 0.8, "1": 0.5, "2": 0}
+    assert result["macro_f1"] == pytest.approx(1.3 / 3)

@@ -77,7 +77,7 @@ def test_all_layers_are_kept_if_they_win(cli, data):
 def test_a_ruinous_rate_leaves_the_first_phase(cli, base, data):
     words = "train", data, "--model", "base.mdnn"
     cli.ok(*words, "--freeze", "--out", "frozen.mdnn")
-    assert "keeping the second" in cli.ok(*words, "--lr", 30, "--epochs", 1).err
+    assert "keeping the last alone" in cli.ok(*words, "--lr", 30, "--epochs", 1).err
     ruined, frozen = nn.load("model.mdnn"), nn.load("frozen.mdnn")
     np.testing.assert_equal(ruined.get_weights(), frozen.get_weights())
     assert "only the first phase was kept" in cli.ok("info", "model.mdnn").out

@@ -13,6 +13,7 @@ from PIL import Image
 from support.data_files import noise
 
 import minidnn as nn
+from minidnn.plot.inside import class_heat
 
 pytestmark = pytest.mark.ci
 matplotlib = pytest.importorskip("matplotlib")
@@ -33,6 +34,21 @@ def svg_text(svg):
     return [node.text for node in ElementTree.fromstring(svg).findall(".//{*}text")]
 
 
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+def test_grad_cam_is_the_class_activation_map(data_format):
+    stack = [nn.Conv2D(5, 3, padding="same"), nn.ReLU(), nn.GlobalAvgPool2D(), nn.Dense(3)]
+    x = np.random.default_rng(0).normal(size=(2, 6, 7, 1)).astype(np.float32)
+    net = nn.Sequential([*stack, nn.Softmax()], (6, 7, 1))
+    maps, kernel = nn.Graph(net.input, stack[1].output).predict(x), stack[3].get_weights()[0]
+    leads = maps @ (kernel - kernel.mean(axis=1, keepdims=True)) / (6 * 7)
+    if data_format == "channels_first":
+        net, x = nn.Sequential([net], (1, 6, 7), data_format=data_format), np.moveaxis(x, 3, 1)
+    expected = np.maximum([leads[0, ..., 2], leads[1, ..., 0]], 0)
+    np.testing.assert_allclose(class_heat(net, x, np.array([2, 0])), expected, atol=1e-6)
+    net.class_names = NAMES[:3]
+    assert len([text for text in drawn_text(nn.plot.grad_cam(net, x)) if "%" in text]) == 2
+
+
 def read_csv(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.reader(file))
@@ -49,7 +65,14 @@ def test_train_writes_a_report(cli, folder):
     images = folder("images", dict.fromkeys(NAMES, 10))
     result = cli.json("train", images, "--epochs", 2, "--lr", 1e-6, "--report", "out/report")
     os.chdir("out/report")
-    pictures = ["confusion-matrix", "feature-maps", "filters", "learning-curves", "worst-mistakes"]
+    pictures = [
+        "confusion-matrix",
+        "feature-maps",
+        "filters",
+        "grad-cam",
+        "learning-curves",
+        "worst-mistakes",
+    ]
     assert sorted(name[:-4] for name in os.listdir() if name.endswith(".png")) == pictures
     for name in pictures:
         with Image.open(f"{name}.png") as picture:

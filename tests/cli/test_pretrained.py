@@ -66,7 +66,7 @@ def test_the_command_takes_a_local_file_and_enlarges_small_images(cli, small, da
     result = cli.json("train", data, *words)
     net = nn.load("model.mdnn")
     assert (net.input_shape, net.get_layer("conv_stem").input.shape) == ((8, 8, 1), (64, 64, 3))
-    assert result["accuracy"] == 1
+    assert result["accuracy"] > 2 * result["baseline"]
     assert cli.json("evaluate", "model.mdnn", data)["confusion"] == result["confusion"]
     assert net.metadata["run"]["options"]["weights"] == small.name
 

@@ -77,7 +77,7 @@ def test_a_majority_guess_cannot_pass_for_success(cli):
     _, out, err = cli.ok("train", "parts.npz", "--epochs", 4)
     assert "Accuracy 90.0% on 20 held-out images" in out
     assert "baseline 90.0% (always answering good)" in out
-    assert ["bad", "2", "0.0%"] in [line.split() for line in out.splitlines()]
+    assert ["bad", "2", "0.0%", "-", "0.0%"] in [line.split() for line in out.splitlines()]
     assert "no better than" in err
     assert "try --balance" in err
 
@@ -215,3 +215,8 @@ def test_one_image_a_class_is_scored_for_what_it_is(cli, folder):
     _, out, err = cli.ok("train", folder("two", {"cat": 1, "dog": 1}), *QUICK, "--json")
     assert json.loads(out)["scored"] == "training"
     assert "no image can be held out" in err
+
+
+def test_few_photos_end_with_a_recommendation(cli, data):
+    assert "--model resnet18" in cli.ok("train", data, "--epochs", 1, "--size", 40).err
+    assert "resnet18" not in cli.ok("train", data, "--epochs", 1).err
