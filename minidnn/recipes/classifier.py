@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import os
 import sys
@@ -106,7 +107,7 @@ class Classifier:
     def predict(self, x: Any) -> Array:
         """The likeliest label for each image."""
         best = self.predict_proba(x).argmax(axis=1)
-        return self.classes_[best]
+        return np.asarray(self.classes_[best])
 
     def score(self, x: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The share of images that get their label. A `Dataset`'s classes are matched by name."""
@@ -139,8 +140,7 @@ class Classifier:
         return f"{type(self).__name__}({', '.join(item for item in shown if item not in usual)})"
 
     def __sklearn_tags__(self) -> Any:
-        from sklearn import utils  # Only scikit-learn calls this.
-
+        utils = importlib.import_module("sklearn.utils")  # Only scikit-learn calls this.
         return utils.Tags(
             estimator_type="classifier",
             target_tags=utils.TargetTags(required=True),

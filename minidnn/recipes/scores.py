@@ -42,7 +42,7 @@ class Scores:
         self.recall = self._named(self.by_class.recall, self.confusion.any(axis=1))
         self.f1 = self._named(self.by_class.f1, self.by_class.occurs)
 
-    def _named(self, values: Array, is_defined: Array) -> dict[str, float | None]:
+    def _named(self, values: Array, is_defined: Any) -> dict[str, float | None]:
         rows = zip(self.names, values.tolist(), is_defined, strict=True)
         return {name: value if defined else None for name, value, defined in rows}
 
