@@ -78,7 +78,7 @@ def _tables(history: History, scores: Scores) -> Iterator[tuple[str, list[Sequen
         epochs = enumerate(zip(*history.values(), strict=True), start=1)
         yield "history", [["epoch", *history], *([epoch, *logs] for epoch, logs in epochs)]
     classes = [["" if cell is None else cell for cell in row] for row in scores.class_rows()]
-    yield "classes", [["class", "images", "recall", "precision", "f1"], *classes]
+    yield "class-scores", [["class", "images", "recall", "precision", "f1"], *classes]
     counts = zip(names, scores.confusion.tolist(), strict=True)
     yield "confusion-matrix", [["true class", *names], *([name, *row] for name, row in counts)]
     mistakes = [
