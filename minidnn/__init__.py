@@ -29,6 +29,7 @@ from minidnn.training.callbacks import (
     ModelCheckpoint,
     ReduceLROnPlateau,
 )
+from minidnn.training.composed_losses import BinaryCrossEntropy, Dice, Focal, Huber
 from minidnn.training.losses import (
     MAE,
     MSE,
@@ -52,6 +53,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "BackendError",
+    "BinaryCrossEntropy",
     "CSVLogger",
     "Callback",
     "Classifier",
@@ -60,9 +62,12 @@ __all__ = [
     "CustomLayer",
     "CustomLoss",
     "DataError",
+    "Dice",
     "DivergenceError",
     "EarlyStopping",
+    "Focal",
     "Graph",
+    "Huber",
     "Input",
     "Layer",
     "MinidnnError",

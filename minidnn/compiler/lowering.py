@@ -14,17 +14,17 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from minidnn import ops
-from minidnn.buffers import Array, Buffer, Space
+from minidnn.buffers import Array, Buffer, Shape, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
 from minidnn.compiler.layout import OPTIMIZER_ARENAS, Layout
 from minidnn.compiler.moved_targets import MovedTargets
-from minidnn.compiler.moves import Moves, moves_of_outputs
-from minidnn.ir.tape import Tape, by_channel
+from minidnn.compiler.moves import Moves, moves_of_outputs, refusal
+from minidnn.ir.tape import by_channel
 
 
 class Scorer(Protocol):
-    def emit(self, tape: Tape, op: ops.Loss) -> None: ...
+    def emit(self, tape: Builder, op: ops.Loss) -> None: ...
 
 
 class Exchange(Protocol):
@@ -42,9 +42,10 @@ class Head(NamedTuple):
     """How one output is scored."""
 
     loss: Scorer
-    takes_labels: bool
+    target: tuple[Shape, np.dtype[Any]]  # Of one sample.
     weighted: bool
     classifies: bool  # Its metric is the accuracy.
+    opaque: bool = False  # Whether the targets are neither labels nor shaped like the output.
 
 
 class Lowering:
@@ -173,8 +174,7 @@ class Lowering:
         moves = moves_of_outputs(self.topology) if tape.training else [{}] * len(heads)
         for index, (head, y) in enumerate(zip(heads, map(by_channel, self.outputs), strict=True)):
             rows = y.shape[1:2]
-            form = (rows, np.int32) if head.takes_labels else (y.shape[1:], tape.dtype)
-            target = tape.input(f"target{index}", *form)
+            target = tape.input(f"target{index}", *head.target)
             weights = tape.input(f"weights{index}", rows) if head.weighted else None
             op = ops.Loss("", y, target, weights, None, tape.new((2,)), None)
             if tape.training:
@@ -191,6 +191,9 @@ class Lowering:
 
     def _score_moved(self, index: int, head: Head, op: ops.Loss, moves: Moves) -> Buffer:
         tape = self.tape
+        if head.opaque:
+            reason = "they have a shape that only the loss understands"
+            raise refusal(next(iter(moves)), self.topology.outputs[index], reason)
         targets = MovedTargets(tape, self.topology, self.topology.outputs[index].shape, moves)
         scored = targets.score(op, functools.partial(head.loss.emit, tape), head.classifies)
         if index in self._revealed:

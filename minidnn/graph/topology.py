@@ -57,6 +57,16 @@ class Blueprint(NamedTuple):
         return [values[index] for index in self.outputs]
 
 
+def traced(inputs: Sequence[Tensor], output: Tensor) -> Blueprint:
+    """What leads from `inputs` to `output`, with copies of the layers and no look at any shape."""
+    made = [(tensor.layer, tensor) for tensor in upstream([output]) if tensor.layer is not None]
+    twins = _twins(list(dict.fromkeys(layer for layer, _ in made)), copy_all=True)
+    layers = {layer: at for at, layer in enumerate(twins)}
+    values = {tensor: at for at, tensor in enumerate((*inputs, *(tensor for _, tensor in made)))}
+    uses = [(layers[layer], [values[read] for read in tensor.inputs]) for layer, tensor in made]
+    return Blueprint(list(twins.values()), [], uses, [values[output]])
+
+
 class Topology:
     """Checks a graph and makes its own tensors. Until `claim`, it changes no layer it was given.
 

@@ -14,7 +14,8 @@ from minidnn.errors import ModelFileError
 from minidnn.graph.layer import Layer, Weight, label
 from minidnn.graph.topology import DATA_FORMATS, Blueprint, Topology
 from minidnn.model_file import fields, limits
-from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
+from minidnn.model_file.classes import LAYER, OPTIMIZER, SCHEDULE
+from minidnn.model_file.losses import make_loss
 from minidnn.model_file.writing import COUNTERS, PREPROCESSING
 from minidnn.runtime.engine import Cursor
 from minidnn.training.losses import Loss
@@ -220,10 +221,7 @@ def _training(
         schedule = fields.record("schedule", entry["schedule"], _OBJECT_KEYS)
         rate["lr"] = SCHEDULE.make("schedule", schedule)
     optimizer = fields.record("optimizer", entry["optimizer"], _OBJECT_KEYS)
-    losses = [
-        LOSS.make("loss", fields.record("loss", loss, _OBJECT_KEYS))
-        for loss in fields.listed("losses", entry["losses"], outputs, outputs)
-    ]
+    losses = list(map(make_loss, fields.listed("losses", entry["losses"], outputs, outputs)))
     loss_weights = _floats("loss_weights", entry["loss_weights"], outputs)
     metrics = [
         [fields.choice("a metric", name, PARTS) for name in fields.typed("metrics", own, list)]

@@ -12,8 +12,9 @@ from minidnn.buffers import Array
 from minidnn.errors import ModelFileError, warn
 from minidnn.graph.layer import Layer, label
 from minidnn.layers.conv import ConvND
-from minidnn.model_file.classes import LAYER, LOSS, OPTIMIZER, SCHEDULE
+from minidnn.model_file.classes import LAYER, OPTIMIZER, SCHEDULE
 from minidnn.model_file.limits import bounded_topology
+from minidnn.model_file.losses import describe_loss
 from minidnn.runtime.engine import Cursor
 from minidnn.training.metrics import joined, name_of
 from minidnn.training.snapshot import Snapshot
@@ -92,7 +93,7 @@ def _training(snapshot: Snapshot) -> dict[str, Any]:
     return {
         "optimizer": optimizer,
         "schedule": schedule,
-        "losses": [LOSS.describe(loss) for loss in snapshot.losses],
+        "losses": list(map(describe_loss, snapshot.losses)),
         "loss_weights": snapshot.loss_weights,
     } | _present(metrics=any(names) and names)
 

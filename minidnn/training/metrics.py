@@ -114,6 +114,19 @@ class Meter:
                 found.update(self._compare(rows, targets, visible))
         return {part: [found[part]] for part in self.parts}
 
+    def as_labels(self, targets: Array) -> Array:
+        """Of targets that only the loss understands: a named metric can use them if they are."""
+        named = [metric for metric in self.metrics.values() if isinstance(metric, str)]
+        if not named:
+            return targets
+        fits = self.kind == "classes" and targets[0].size == math.prod(self.shape[:-1])
+        if not (fits and np.isin(targets, range(self.channels)).all()):
+            raise DataError(
+                f"the metric {named[0]} needs targets shaped like the output, or after a Softmax "
+                "its labels. A function (outputs, targets) can compute anything"
+            )
+        return targets.astype(np.int32)
+
     def add(self, seen: Seen, more: Seen) -> None:
         for part, arrays in more.items():
             kept = seen.setdefault(part, [])

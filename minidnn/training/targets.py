@@ -14,7 +14,9 @@ from minidnn.compiler.lowering import Head
 from minidnn.errors import ArgumentError, DataError, ShapeError
 from minidnn.graph.topology import channels_last
 from minidnn.runtime.arrays import as_array, check_finite, first_failure, parts
-from minidnn.training.losses import Objective
+from minidnn.training.composed_losses import terms_of
+from minidnn.training.formulas import Formula
+from minidnn.training.losses import CustomLoss, Objective
 
 PROBABILITY_SUM_TOLERANCE = 1e-2
 
@@ -47,7 +49,11 @@ class Targets:
         self.rows, self.channels = math.prod(self.shape[:-1]), self.shape[-1]
         self.array = as_array(what, y)
         self._channels_first = data_format == "channels_first"
-        self.are_labels = self._recognise(outer)
+        self.are_labels, given = self._recognise(outer)
+        # Targets of a shape of their own are only the loss's to interpret.
+        self.are_opaque = given is not None
+        self._scorer = objective.scorer(objective.task._replace(target=given))
+        self._form = self._fed_form(given)
         self._sample_weight: Any = None
         self._class_weight: Array | None = None
         check_finite(what, self.array, dtype)
@@ -57,14 +63,16 @@ class Targets:
     @property
     def head(self) -> Head:
         weighted = self._sample_weight is not None or self._class_weight is not None
-        return Head(
-            self.objective.scorer, self.are_labels, weighted, self.objective.metric == "accuracy"
-        )
+        classifies = self.objective.metric == "accuracy"
+        return Head(self._scorer, self._form, weighted, classifies, self.are_opaque)
 
     def weigh_samples(self, sample_weight: Any) -> None:
         weights, count = as_array("sample_weight", sample_weight), self.array.shape[0]
         if tuple(weights.shape) not in ((count,), (count, *self.shape[:-1])):
             raise LengthError(f"sample_weight: expected shape {(count,)}, got {weights.shape}")
+        is_by_pixel = math.prod(weights.shape[1:]) > 1
+        if is_by_pixel and any(isinstance(term, Formula) for term in terms_of(self.loss)):
+            raise ArgumentError("sample_weight: a loss function takes one a sample, not a pixel")
         check_finite("sample_weight", weights, self.dtype)
         self._sample_weight = weights
         for start, part in parts(weights):
@@ -99,8 +107,9 @@ class Targets:
             counts = values != self.loss.ignore_index
             values = np.where(counts, values, np.int32(-1))
         counted = len(values) * self.rows if counts is None else int(counts.sum())
+        measured = 0 if self.are_opaque else counted
         if self._sample_weight is None and self._class_weight is None:
-            return TargetBatch(values, None, counted, counted)
+            return TargetBatch(values, None, counted, measured)
 
         weights = np.ones((len(values), self.rows), self.dtype)
         if counts is not None:
@@ -109,7 +118,7 @@ class Targets:
             weights *= np.reshape(self._sample_weight[samples], (len(values), -1))
         if self._class_weight is not None:
             weights *= self._class_weight[self._classes(values)]
-        return TargetBatch(values, weights, float(weights.sum(dtype=np.float64)), counted)
+        return TargetBatch(values, weights, float(weights.sum(dtype=np.float64)), measured)
 
     def as_given(self, values: Array) -> Array:
         """The values of a batch, back in the layout of `array`."""
@@ -119,20 +128,34 @@ class Targets:
             values = np.moveaxis(values.reshape(-1, *self.shape), -1, 1)
         return values.reshape(-1, *self.array.shape[1:])
 
-    def _recognise(self, outer: Shape) -> bool:
-        """Whether the array holds labels."""
+    def _recognise(self, outer: Shape) -> tuple[bool, Shape | None]:
+        """Whether the array holds labels, and its samples' shape if that is not the output's."""
         found, positions = tuple(self.array.shape[1:]), self.shape[:-1]
         if self.array.shape and found == outer:
-            return False
+            return False, None
         single = (1, *positions) if self._channels_first else (*positions, 1)
         takes_labels = self.objective.targets == "classes"
-        if self.array.shape and found in (positions, single) and (takes_labels or outer == (1,)):
-            return takes_labels
+        is_mask = self.channels == 1 and (self.objective.targets == "flags" or not positions)
+        if self.array.shape and found in (positions, single) and (takes_labels or is_mask):
+            return takes_labels, None
+        if self.array.shape and self.objective.takes_any_shape and all(found):
+            arguments.check_size(self.what, "a sample", found)
+            return False, found
         labels = f", or labels of shape {('batch', *positions)}" if takes_labels else ""
         raise ShapeError(
             f"{self.what}: {type(self.loss).__name__} expected shape {('batch', *outer)}{labels}, "
             f"got {tuple(self.array.shape)}".replace("'", "")
         )
+
+    def _fed_form(self, given: Shape | None) -> tuple[Shape, np.dtype[Any]]:
+        """The shape and type in which a program gets one sample's targets."""
+        if self.are_labels:
+            return (self.rows,), np.dtype(np.int32)
+        if given is None:
+            return (self.rows, self.channels), self.dtype
+        is_numpy = all(isinstance(term, CustomLoss) for term in terms_of(self.loss))
+        stay_whole = is_numpy and self.array.dtype.kind in "iu"
+        return given or (1,), np.dtype(np.int32) if stay_whole else self.dtype
 
     def _check_values(self, start: int, part: Array) -> None:
         if self.are_labels:
@@ -143,6 +166,8 @@ class Targets:
                 valid &= part == np.floor(part)
             if self.loss.ignore_index is not None:
                 valid |= part == self.loss.ignore_index
+        elif self._form[1] == np.int32:
+            expected, valid = "integers that fit 32 bits", part == part.astype(np.int32)
         elif self.objective.targets == "values":
             return
         else:
@@ -159,11 +184,10 @@ class Targets:
             )
 
     def _converted(self, part: Any) -> Array:
-        if self.are_labels:
-            return np.array(part, np.int32, order="C").reshape(len(part), self.rows)
-        if self._channels_first and np.ndim(part) > 2:
+        shape, dtype = self._form
+        if self._channels_first and self.channels > 1 and not (self.are_labels or self.are_opaque):
             part = np.moveaxis(part, 1, -1)
-        return np.array(part, self.dtype, order="C").reshape(len(part), self.rows, self.channels)
+        return np.array(part, dtype, order="C").reshape(len(part), *shape)
 
     def _classes(self, values: Array) -> Array:
         if self.are_labels:

@@ -13,15 +13,17 @@ from minidnn.buffers import Array
 from minidnn.compiler.moved_targets import loses_cells
 from minidnn.compiler.moves import moves_of_outputs, refusal
 from minidnn.errors import ArgumentError, DivergenceError, ShapeError, StateError
-from minidnn.graph.layer import Tensor, label
+from minidnn.graph.layer import Tensor
 from minidnn.graph.topology import Topology
 from minidnn.runtime.engine import Engine
+from minidnn.training.composed_losses import as_loss, terms_of
 from minidnn.training.distributed import ALONE, Ranks, Team
+from minidnn.training.formulas import Formula, outer_shape
 from minidnn.training.interrupts import Shield
-from minidnn.training.losses import CustomLoss, Loss, Objective, as_loss
+from minidnn.training.losses import CustomLoss, Loss, Objective
 from minidnn.training.metrics import Meter, Seen, checked_metrics
 from minidnn.training.optimizers import as_optimizer
-from minidnn.training.probabilities import ON_LOGITS, final_squash
+from minidnn.training.probabilities import check_suits
 from minidnn.training.samples import Batch, Samples, Stream, is_dataset
 
 Logs = dict[str, float]
@@ -212,7 +214,8 @@ class Trainer:
             prefix = self._prefixes[index] if len(self.losses) > 1 else ""
             if prefix:
                 logs[f"{prefix}loss"] = mean
-            logs[prefix + objective.metric] = metric / counted if counted else 0.0
+            if counted or not objective.takes_any_shape:  # Other shapes have no error to measure.
+                logs[prefix + objective.metric] = metric / counted if counted else 0.0
             if seen:
                 values = self.meters[index].logs(seen[index], whole)
                 logs.update({prefix + name: value for name, value in values.items()})
@@ -220,7 +223,7 @@ class Trainer:
 
     def log_names(self) -> list[str]:
         outputs = len(self.losses)
-        return list(self.logs([0.0] * SUMS * outputs, [{}] * outputs, whole=True))
+        return list(self.logs([1.0] * SUMS * outputs, [{}] * outputs, whole=True))
 
     def _cohorts(self) -> tuple[tuple[int | None, ...], list[int]]:
         """Each layer's cohort, or None if it is frozen; and the updates that each cohort missed."""
@@ -275,7 +278,9 @@ class Trainer:
                 found = meter.measure(outputs, moved, given, visible.ravel())
             else:
                 given = functools.partial(targets.array.__getitem__, batch.rows)
-                found = meter.measure(outputs, batch.targets[index].values, given)
+                values = batch.targets[index].values
+                values = meter.as_labels(values) if targets.are_opaque else values
+                found = meter.measure(outputs, values, given)
             meter.add(seen[index], found)
 
     def _read(self, arena: str) -> Any:
@@ -296,8 +301,9 @@ def _objection_to_augmentation(topology: Topology, losses: Sequence[Loss]) -> st
     except ShapeError as error:
         return str(error)
     for output, moves, loss in zip(topology.outputs, all_moves, losses, strict=True):
-        if isinstance(loss, CustomLoss) and (move := loses_cells(moves)):
-            reason = f"{type(loss).__name__} cannot leave out the pixels that come from outside"
+        unmasked = [term for term in terms_of(loss) if isinstance(term, CustomLoss | Formula)]
+        if unmasked and (move := loses_cells(moves)):
+            reason = f"{type(unmasked[0]).__name__} cannot leave out pixels that come from outside"
             return str(refusal(move, output, reason))
     return None
 
@@ -310,17 +316,11 @@ def _per_output(name: str, value: Any, outputs: int) -> list[Any]:
 
 
 def _objective(output: Tensor, loss: Loss) -> Objective:
-    name, objective = type(loss).__name__, Objective(loss, output.shape)
-    if isinstance(loss, ON_LOGITS) and (squash := final_squash(output)):
-        raise ArgumentError(
-            f"compile: {name} takes logits, but the network ends in {label(squash)}. "
-            "Remove that layer, or use a loss on probabilities such as CrossEntropy"
-        )
-    if objective.targets == "classes" and output.shape[-1] == 1:
-        raise ShapeError(
-            f"compile: {name} needs one output per class, but the output has shape "
-            f"{output.shape}. For a single yes or no, use SigmoidCrossEntropy on a logit"
-        )
+    check_suits(output, loss)
+    objective = Objective(loss, output.shape, output.data_format == "channels_first")
+    for term in terms_of(loss):
+        if isinstance(term, Formula):
+            term.prepare(outer_shape(objective.task))
     return objective
 
 
