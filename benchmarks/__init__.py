@@ -1,1 +1,1 @@
-"""minidnn's speed beside PyTorch and ONNX Runtime: python -m benchmarks --help"""
+"""minidnn's speed beside PyTorch, ONNX Runtime and OpenVINO: python -m benchmarks --help"""

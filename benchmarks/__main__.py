@@ -1,4 +1,4 @@
-"""Time minidnn beside PyTorch and ONNX Runtime, and print the results as Markdown.
+"""Time minidnn beside PyTorch, ONNX Runtime and OpenVINO, and print the results as Markdown.
 
 The sides take turns in separate processes on the same two cores, so keep the machine quiet.
 """
@@ -6,6 +6,7 @@ The sides take turns in separate processes on the same two cores, so keep the ma
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import sys
@@ -43,6 +44,8 @@ def parse_options() -> argparse.Namespace:
     )
     add("--only", metavar="NAME,...", help=f"from {', '.join(NETWORKS | POOLINGS)}")
     add("--photos", metavar="DIR", help="for that section: train/CLASS/*.jpg and val/CLASS/*.jpg")
+    add("--baseline", type=Path, metavar="PATH", help="also measure this built checkout of minidnn")
+    add("--no-peers", action="store_true", help="in train and predict, time minidnn's sides alone")
     add("--rounds", type=int, metavar="N", help=f"turns of each side (default {Method().rounds})")
     add("--quick", action="store_true", help="only show that it runs: the figures mean nothing")
     add("--gpu", action="store_true", help="train on the cupy backend against PyTorch with cuDNN")
@@ -58,12 +61,18 @@ def parse_options() -> argparse.Namespace:
                 parser.error(f"unknown name {name!r}: choose from {', '.join(known)}")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if options.baseline:
+        options.baseline = options.baseline.resolve()
+        if not (options.baseline / "minidnn" / "__init__.py").is_file():
+            parser.error(f"--baseline: {options.baseline} is not a checkout of minidnn")
     return options
 
 
 def check_packages(options: argparse.Namespace) -> None:
-    needed = ["torch"]
-    needed += ["onnx", "onnxruntime"] if {"predict", "memory"} & set(options.sections) else []
+    with_peers = set(options.sections) - ({"train", "predict"} if options.no_peers else set())
+    needed = ["torch"] if with_peers else []
+    needed += ["onnx", "onnxruntime"] if {"predict", "memory"} & with_peers else []
+    needed += ["openvino"] if "predict" in with_peers else []
     needed += ["matplotlib"] if options.out else []
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise BenchmarkError(f"this needs more packages: pip install {' '.join(missing)}")
@@ -78,16 +87,16 @@ def run(options: argparse.Namespace) -> None:
     method = Method(1, 0.0, 0.0) if options.quick else Method()
     method = method._replace(rounds=options.rounds or method.rounds)
 
-    with Worker() as ours, Worker() as peer:
+    older = Worker(checkout=options.baseline) if options.baseline else contextlib.nullcontext()
+    with Worker() as ours, Worker() as peer, older as baseline:
+        sides = ours, peer, baseline, options.baseline, not options.no_peers
         for section in options.sections:
             backend = "cupy" if section == "gpu" else options.backend
             description = machine.describe(backend)
             if options.quick:
                 description += " With --quick: these figures mean nothing."
             print(section, file=sys.stderr)
-            session = Session(
-                method, ours, peer, backend, options.only, options.quick, options.photos
-            )
+            session = Session(method, *sides, backend, options.only, options.quick, options.photos)
             tables = []
             for table in SECTIONS[section](session):
                 if table.rows:

@@ -20,7 +20,12 @@ from benchmarks.workers import BenchmarkError
 from minidnn.backends.registry import get_backend
 from minidnn.backends.threads import usable_cores
 
-PACKAGES = {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
+PACKAGES = {
+    "numpy": "NumPy",
+    "torch": "PyTorch",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
 PEAK_ROUNDS, PEAK_TRIALS = 20_000_000, 25
 
 

@@ -25,6 +25,7 @@ RECTIFIERS: dict[str, Callable[..., torch.nn.Module]] = {
     "ReLU": torch.nn.ReLU,
     "ReLU6": torch.nn.ReLU6,
     "LeakyReLU": torch.nn.LeakyReLU,
+    "SiLU": torch.nn.SiLU,
 }
 
 
@@ -81,7 +82,8 @@ def _inputs(layer: nn.Layer) -> list[Any]:
 def _module(layer: Any, in_place: bool) -> torch.nn.Module:
     kind = re.sub("[123]D$", "", type(layer).__name__)
     if kind in RECTIFIERS:
-        return RECTIFIERS[kind](inplace=in_place)
+        # SiLU's gradient needs its input, which PyTorch would have to copy first.
+        return RECTIFIERS[kind](inplace=in_place and kind != "SiLU")
     rank = max(len(layer.input.shape) - 1, 2)
     make: Any = getattr(torch.nn, f"{kind}{rank}d", None)
     module: torch.nn.Module

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,9 +27,19 @@ KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": "33554432",
     "MALLOC_TOP_PAD_": "268435456",
 }
-TOLERANCE = 1e-3
+START = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import minidnn
+del sys.path[0]
+from benchmarks.workers import serve
+serve()
+"""
+# Of the relative difference between two sides' answers. bfloat16 has 8 bits of precision.
+TOLERANCE, LOW_PRECISION_TOLERANCE = 1e-3, 5e-2
 # After TRIAL_ROUNDS, a peer's variant this many times slower than its best is timed no further.
 TRIAL_ROUNDS, HOPELESS = 2, 1.3
+Label = tuple[str, int]  # A side, and one of its variants.
 
 
 class BenchmarkError(Exception):
@@ -47,10 +57,10 @@ def environment(tuned_malloc: bool = True) -> dict[str, str]:
 class Worker(contextlib.AbstractContextManager["Worker"]):
     """A process that calls functions of this package, named as in "jobs.ours.train"."""
 
-    def __init__(self, tuned_malloc: bool = True) -> None:
-        command = [sys.executable, "-c", "from benchmarks.workers import serve; serve()"]
+    def __init__(self, tuned_malloc: bool = True, checkout: Path = ROOT) -> None:
+        """It runs the minidnn in `checkout`."""
         self._process = subprocess.Popen(
-            command,
+            [sys.executable, "-c", START, str(checkout)],
             cwd=ROOT,
             env=environment(tuned_malloc),
             stdin=subprocess.PIPE,
@@ -78,55 +88,68 @@ class Entry(NamedTuple):
     worker: Worker
     function: str
     arguments: tuple[Any, ...]
+    tolerance: float = TOLERANCE
+
+
+# One side of a race: a single entry, or variants of which the best counts.
+Side = Sequence[Entry]
 
 
 class Method(NamedTuple):
     rounds: int = 5
-    warm_seconds: float = 1.0
-    turn_seconds: float = 0.3
+    warm_seconds: float = 0.5
+    turn_seconds: float = 0.2
 
-    def race(self, entries: Mapping[str, Entry], variants: Mapping[str, Entry]) -> dict[str, float]:
-        """Median seconds per step of each, timed in turns. Of `variants` only the best counts."""
-        everyone = {**entries, **variants}
-        check_agreement(
-            {
-                label: worker.call("workers.prepare", label, function, arguments)
-                for label, (worker, function, arguments) in everyone.items()
-            }
-        )
-        turns: dict[str, list[float]] = {label: [] for label in everyone}
-        running = dict(everyone)
+    def shortened(self, times: int) -> Method:
+        return Method(self.rounds, self.warm_seconds / times, self.turn_seconds / times)
+
+    def race(self, sides: Mapping[str, Side]) -> dict[str, float]:
+        """Each side's median seconds per step, timed in turns. The first has the right answer."""
+        entries = {(name, at): entry for name in sides for at, entry in enumerate(sides[name])}
+        expected: dict[str, Array | None] = {}
+        for label, (worker, function, arguments, tolerance) in entries.items():
+            answer = {label[0]: worker.call("workers.prepare", label, function, arguments)}
+            check_agreement(expected | answer, tolerance)
+            expected = expected or answer
+        turns: dict[Label, list[float]] = {label: [] for label in entries}
         for finished in range(1, self.rounds + 1):
             # A pool that has slept needs a moment too, though less than a new one.
             warm = self.warm_seconds if finished == 1 else self.warm_seconds / 20
-            for label, entry in running.items():
-                turns[label].append(
-                    entry.worker.call("workers.take_turn", label, warm, self.turn_seconds)
-                )
-            if finished == TRIAL_ROUNDS and variants:
-                limit = HOPELESS * min(max(turns[label]) for label in variants)
-                for label in variants:
-                    if min(turns[label]) > limit:
-                        del running[label]
-        for label, entry in everyone.items():
+            for label, times in turns.items():
+                worker = entries[label].worker
+                times.append(worker.call("workers.take_turn", label, warm, self.turn_seconds))
+            if finished == TRIAL_ROUNDS:
+                worst = _least_by_side(turns, max)
+                turns = {at: t for at, t in turns.items() if min(t) <= HOPELESS * worst[at[0]]}
+        for label, entry in entries.items():
             entry.worker.call("workers.forget", label)
-        return {label: statistics.median(seconds) for label, seconds in turns.items()}
+        return _least_by_side(turns, statistics.median)
 
 
-def check_agreement(answers: Mapping[str, Array | None]) -> None:
+def _least_by_side(
+    turns: Mapping[Label, list[float]], summary: Callable[[list[float]], float]
+) -> dict[str, float]:
+    least: dict[str, float] = {}
+    for (side, _), times in turns.items():
+        least[side] = min(least.get(side, math.inf), summary(times))
+    return least
+
+
+def check_agreement(answers: Mapping[str, Array | None], tolerance: float = TOLERANCE) -> None:
     given = [(label, answer) for label, answer in answers.items() if answer is not None]
     for label, answer in given[1:]:
         first, expected = given[0]
         error = math.inf
         if answer.shape == expected.shape:
             error = float(np.linalg.norm(answer - expected) / np.linalg.norm(expected))
-        if not error <= TOLERANCE:
+        if not error <= tolerance:
             raise BenchmarkError(f"{first} and {label} disagree: relative difference {error:.1e}")
 
 
 # The rest runs in the workers.
 
-_jobs: dict[str, Job] = {}
+_jobs: dict[Label, Job] = {}
+_run_seconds: dict[Label, float] = {}
 
 
 def serve() -> None:
@@ -140,20 +163,21 @@ def serve() -> None:
             replies.flush()
 
 
-def prepare(label: str, function: str, arguments: tuple[Any, ...]) -> Array | None:
+def prepare(label: Label, function: str, arguments: tuple[Any, ...]) -> Array | None:
     _jobs[label] = _find(f"jobs.{function}")(*arguments)
     return _jobs[label].answer
 
 
-def take_turn(label: str, warm_seconds: float, seconds: float) -> float:
+def take_turn(label: Label, warm_seconds: float, seconds: float) -> float:
     job = _jobs[label]
-    if warm_seconds:
+    if _run_seconds.get(label, 0) < seconds:  # A longer run hardly feels a cold start.
         _time_runs(job, warm_seconds)
-    return statistics.median(_time_runs(job, seconds)) / job.steps
+    _run_seconds[label] = statistics.median(_time_runs(job, seconds))
+    return _run_seconds[label] / job.steps
 
 
-def forget(label: str) -> None:
-    del _jobs[label]
+def forget(label: Label) -> None:
+    del _jobs[label], _run_seconds[label]
 
 
 def _find(function: str) -> Any:
@@ -174,7 +198,7 @@ def _time_runs(job: Job, seconds: float) -> list[float]:
             return times
 
 
-def _wait_until_idle(pause: float = 0.01, most_pauses: int = 200) -> None:
+def _wait_until_idle(pause: float = 0.005, most_pauses: int = 400) -> None:
     """Thread pools spin for a while after their work, which would slow the other side."""
     for _ in range(most_pauses):
         before = time.process_time()

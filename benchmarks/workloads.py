@@ -1,19 +1,24 @@
-"""What is measured. Each network is defined here once, and the peers' copies derive from it."""
+"""What is measured. Each network is defined here once, and the peers' copies derive from it.
+
+A baseline's process imports this too, with an older minidnn.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 import minidnn as nn
 from minidnn.buffers import Array, Shape
-from minidnn.graph.layer import Tensor
-from minidnn.recipes import models
+
+if TYPE_CHECKING:
+    from minidnn.graph.layer import Tensor
+    from minidnn.recipes.models import Recipe
 
 CLASSES, BATCH = 10, 64
-Step = Callable[[Tensor], Tensor]
+Step = Callable[["Tensor"], "Tensor"]
 
 
 def _chain(x: Tensor, steps: Sequence[Step]) -> Tensor:
@@ -118,6 +123,25 @@ def _mobilenet() -> list[Step]:
     return [*steps, nn.GlobalAvgPool2D()]
 
 
+def _bottleneck(channels: int, expansion: int, kernel: int, stride: int, filters: int) -> Step:
+    def block(x: Tensor) -> Tensor:
+        wide = channels * expansion
+        path: list[Step] = [*_normed(wide, 1), nn.SiLU()] if expansion > 1 else []
+        path += [*_normed(wide, kernel, stride, kernel // 2, groups=wide), nn.SiLU()]
+        y = _chain(x, [*path, *_normed(filters, 1)])
+        return nn.Add()([x, y]) if stride == 1 and channels == filters else y
+
+    return block
+
+
+def _inverted() -> list[Step]:
+    """Inverted residuals, as in MobileNetV2 and EfficientNet."""
+    blocks = [(16, 1, 3, 1, 16), (16, 4, 3, 2, 24), (24, 4, 3, 1, 24)]
+    blocks += [(24, 4, 5, 2, 40), (40, 4, 5, 1, 40), (40, 4, 3, 2, 80)]
+    steps: list[Step] = [*_normed(16, 3, 2, 1), nn.SiLU(), *(_bottleneck(*b) for b in blocks)]
+    return [*steps, *_normed(256, 1), nn.SiLU(), nn.GlobalAvgPool2D()]
+
+
 def _tanh() -> list[Step]:
     """Average pools, and sizes that fill no vector."""
     return [
@@ -140,14 +164,14 @@ class Workload(NamedTuple):
     body: Callable[[], list[Step]]  # All but the last Dense.
 
 
-MAIN = {
+NETWORKS = {
     "lenet": Workload((28, 28, 1), _lenet),
     "convnet": Workload((28, 28, 1), _convnet),
     "cifar": Workload((32, 32, 3), _cifar),
     "resnet8": Workload((32, 32, 3), _resnet8),
     "dscnn": Workload((49, 10, 1), _dscnn),
-}
-OTHERS = {
+    "resnet18": Workload((96, 96, 3), _resnet18),
+    "inverted": Workload((64, 64, 3), _inverted),
     "photo": Workload((128, 128, 3), _photo),
     "signal": Workload((256, 6), _signal),
     "vgg": Workload((32, 32, 3), _vgg),
@@ -155,7 +179,7 @@ OTHERS = {
     "tanh": Workload((33, 33, 3), _tanh),
     "strided": Workload((40, 40, 3), _strided),
 }
-NETWORKS = MAIN | OTHERS
+SMALL = ("lenet", "convnet", "cifar", "resnet8", "dscnn")  # For the slower sections.
 
 
 class Pooling(NamedTuple):
@@ -212,8 +236,10 @@ def _compiled(input_shape: Shape, steps: Sequence[Step], backend: str) -> nn.Net
 
 def recipe(
     name: str, data: nn.data.Dataset, backend: str, epochs: int | None, seed: int = 0
-) -> models.Recipe:
+) -> Recipe:
     """What `minidnn train --model NAME` would train."""
+    from minidnn.recipes import models
+
     sizes = data.x.shape[1:], len(data.class_names), len(data)
     return models.recipe(models.Settings(name, epochs, backend=backend, seed=seed), *sizes)
 

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -93,11 +94,24 @@ def test_sides_that_disagree_are_not_timed(module):
     workers = module("workers")
     with workers.Worker() as worker:
         lenet, convnet = (
-            {name: workers.Entry(worker, "ours.predict", (name, 1, "numpy"))}
+            {name: [workers.Entry(worker, "ours.predict", (name, 1, "numpy"))]}
             for name in ("lenet", "convnet")
         )
         with pytest.raises(workers.BenchmarkError, match="lenet and convnet disagree"):
-            workers.Method(1, 0, 0).race(lenet, convnet)
+            workers.Method(1, 0, 0).race(lenet | convnet)
+
+
+@pytest.mark.slow
+def test_a_baseline_runs_its_own_code(tmp_path):
+    options = "predict", "--only", "lenet", "--quick", "--no-peers", "--baseline", tmp_path
+    assert "not a checkout" in benchmark(*options).stderr
+    copy = shutil.copytree(Path(nn.__file__).parent, tmp_path / "minidnn")
+    result = benchmark(*options)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("baseline, ms") == result.stdout.count("geometric mean") == 2
+    with open(copy / "__init__.py", "a") as file:
+        file.write("ReLU = Tanh\n")
+    assert "minidnn and baseline disagree" in benchmark(*options).stderr
 
 
 def test_unknown_names_are_refused():

@@ -16,6 +16,7 @@ from benchmarks import workloads
 from benchmarks.jobs import Job
 from benchmarks.jobs.serving import SIDE
 from benchmarks.twin import to_torch, twin
+from minidnn.buffers import Array
 
 
 def _export(net: nn.Network, images: int, **options: Any) -> bytes:
@@ -35,6 +36,11 @@ def exported(name: str, images: int) -> bytes:
     return _export(workloads.network(name, "numpy"), images)
 
 
+def images_for(name: str, images: int) -> Array:
+    x, _ = workloads.random_data(workloads.NETWORKS[name].input_shape, images)
+    return to_torch(x, channels_last=False).numpy()
+
+
 def save_resnet18(ours: Path, theirs: Path) -> None:
     """One network as each side's file, for any batch size."""
     net = workloads.resnet18(SIDE, "numpy")
@@ -48,7 +54,6 @@ def predict(name: str, images: int, threads: int) -> Job:
     session = onnxruntime.InferenceSession(
         exported(name, images), options, providers=["CPUExecutionProvider"]
     )
-    x, _ = workloads.random_data(workloads.NETWORKS[name].input_shape, images)
-    feeds = {"x": to_torch(x, channels_last=False).numpy()}
+    feeds = {"x": images_for(name, images)}
     outputs = [output.name for output in session.get_outputs()]
     return Job(lambda: session.run(outputs, feeds), session.run(outputs, feeds)[0])

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.jobs.ours import Training
-from benchmarks.workers import Entry, Method, Worker
-
-LAYOUTS = {"channels-last": True, "contiguous": False}
+from benchmarks.workers import Entry, Method, Side, Worker
 
 
 class Session(NamedTuple):
     method: Method
     ours: Worker
     peer: Worker
+    baseline: Worker | None
+    baseline_checkout: Path | None
+    with_peers: bool
     backend: str
     only: Sequence[str]
     quick: bool
@@ -32,12 +34,9 @@ class Session(NamedTuple):
     def data_set(self) -> str:
         return "fashion-mnist-sample" if self.quick else "fashion-mnist"
 
-    def training(self, training: Training) -> Entry:
-        return Entry(self.ours, "ours.train", (training,))
+    def training(self, training: Training) -> Side:
+        return [Entry(self.ours, "ours.train", (training,))]
 
-    def layouts(self, function: str, *arguments: object) -> dict[str, Entry]:
-        """A PyTorch job in each memory layout."""
-        return {
-            layout: Entry(self.peer, function, (*arguments, channels_last))
-            for layout, channels_last in LAYOUTS.items()
-        }
+    def layouts(self, function: str, *arguments: object) -> Side:
+        """A PyTorch job, channels last and not."""
+        return [Entry(self.peer, function, (*arguments, last)) for last in (True, False)]

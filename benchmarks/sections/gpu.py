@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from benchmarks.jobs.ours import Training
 from benchmarks.results import Table, figure
-from benchmarks.sections import LAYOUTS, Session
+from benchmarks.sections import Session
 from benchmarks.workers import BenchmarkError
 from benchmarks.workloads import BATCH, NETWORKS
 
@@ -28,13 +28,10 @@ def gpu(session: Session) -> Iterator[Table]:
     )
     steps, epochs = (2, 1) if session.quick else (STEPS, EPOCHS)
     for name in session.chosen(NETWORKS):
-        entries = {"minidnn": session.training(Training(name, session.backend, steps, epochs))}
+        sides = {"minidnn": session.training(Training(name, session.backend, steps, epochs))}
         for mode, captured in MODES.items():
-            layouts = session.layouts("pytorch_cuda.train", name, steps, epochs, captured)
-            entries |= {f"{mode}, {layout}": entry for layout, entry in layouts.items()}
-        times = session.method.race(entries, {})
-        ours = times["minidnn"]
-        eager, graph = (min(times[f"{mode}, {layout}"] for layout in LAYOUTS) for mode in MODES)
+            sides[mode] = session.layouts("pytorch_cuda.train", name, steps, epochs, captured)
+        ours, eager, graph = session.method.race(sides).values()
         row = [name, figure(ours * 1e3), figure(eager * 1e3), f"{eager / ours:.2f}"]
         table.rows.append([*row, figure(graph * 1e3), f"{graph / ours:.2f}"])
     yield table

@@ -17,13 +17,13 @@ from benchmarks.jobs.serving import SERVING, Serving
 from benchmarks.results import Table, figure
 from benchmarks.sections import Session
 from benchmarks.workers import ROOT, BenchmarkError, Worker, check_agreement, environment
-from benchmarks.workloads import BATCH
+from benchmarks.workloads import BATCH, NETWORKS
 
 MEGABYTE = 1e6
 # Without and with batch norm. They pad their convolutions, so their work is in step with the area.
 GROWN_NETWORKS = ("cifar", "resnet8")
 TENFOLD_AREA = (80, 128, 3)
-IMPORTS, DROPPED_NETWORKS = 15, 33
+IMPORTS, DROPPED_NETWORKS, COMPILING_ROUNDS = 15, 33, 3
 TIMED_IMPORT = """
 import time, numpy
 start = time.perf_counter()
@@ -37,6 +37,8 @@ def memory(session: Session) -> Iterator[Table]:
         raise BenchmarkError(f"measuring memory needs Linux's {PROCESS_STATUS}")
     for _ in session.chosen(["convnet"]):
         yield _peak(session)
+    if session.baseline_checkout:
+        yield _beside_baseline(session, session.baseline_checkout)
     yield _serving(session)
     yield _dropping(session)
     yield _compiling(session)
@@ -44,9 +46,9 @@ def memory(session: Session) -> Iterator[Table]:
     yield _import_time(session)
 
 
-def _in_new_process(function: str, *arguments: object) -> float:
+def _in_new_process(function: str, *arguments: object, checkout: Path = ROOT) -> float:
     """In megabytes. The allocator has its default settings, since the others hoard memory."""
-    with Worker(tuned_malloc=False) as worker:
+    with Worker(tuned_malloc=False, checkout=checkout) as worker:
         return float(worker.call(function, *arguments)) / MEGABYTE
 
 
@@ -60,6 +62,19 @@ def _peak(session: Session) -> Table:
         ["network", "minidnn, MB", "PyTorch, MB", "ratio"],
         [["convnet", figure(ours), figure(theirs), f"{ours / theirs:.2f}"]],
     )
+
+
+def _beside_baseline(session: Session, baseline: Path) -> Table:
+    table = Table(
+        "Peak memory against the baseline",
+        "The most that building a network and two training steps add to a new process.",
+        ["network", "minidnn, MB", "baseline, MB", "ratio"],
+    )
+    for name in session.chosen(NETWORKS):
+        job = "jobs.ours.working_memory", Training(name, session.backend, steps=2)
+        ours, theirs = (_in_new_process(*job, checkout=each) for each in (ROOT, baseline))
+        table.rows.append([name, figure(ours), figure(theirs), f"{ours / theirs:.2f}"])
+    return table
 
 
 def _serving(session: Session) -> Table:
@@ -121,7 +136,7 @@ def _compiling(session: Session) -> Table:
         function = f"jobs.lifecycle.{job}"
         rounds = [
             [session.ours.call(function, setting, session.backend) for _, setting in sides]
-            for _ in range(session.method.rounds)
+            for _ in range(min(session.method.rounds, COMPILING_ROUNDS))
         ]
         (label, _), (other, _) = sides
         first, second = np.median(rounds, axis=0) * 1e3
@@ -144,7 +159,7 @@ def _growth(session: Session) -> Table:
             "batch": base._replace(steps=1, batch_size=10 * BATCH),
             "image area": base._replace(steps=1, input_shape=TENFOLD_AREA),
         }
-        step = session.method.race({key: session.training(job) for key, job in jobs.items()}, {})
+        step = session.method.race({key: session.training(job) for key, job in jobs.items()})
         held = {key: _in_new_process("jobs.ours.working_memory", job) for key, job in jobs.items()}
         label = f"{name}, {base.steps * BATCH} samples in batches of {BATCH}"
         table.rows.append([label, figure(step["base"] * 1e3), "", figure(held["base"]), ""])

@@ -6,81 +6,87 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from benchmarks import machine
 from benchmarks.jobs import THREADS
 from benchmarks.jobs.ours import Training
 from benchmarks.results import Table, figure
-from benchmarks.sections import LAYOUTS, Session
-from benchmarks.workers import Entry
-from benchmarks.workloads import BATCH, MAIN, NETWORKS, OTHERS, POOLINGS, flops_per_sample
+from benchmarks.sections import Session
+from benchmarks.workers import LOW_PRECISION_TOLERANCE, TOLERANCE, Entry, Side, Worker
+from benchmarks.workloads import BATCH, NETWORKS, POOLINGS, SMALL, flops_per_sample
 
 # It ends with this process, even one that is killed.
 BUSY_LOOP = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
 # A timed epoch has about this much arithmetic, within these numbers of steps.
 EPOCH_FLOPS, LEAST_STEPS, MOST_STEPS = 15e9, 2, 32
+NUMPY_STEPS = 4
 
 
 def train(session: Session) -> Iterator[Table]:
-    table = _network_table(
-        "Training step against PyTorch",
+    def race(name: str) -> tuple[dict[str, float], int]:
+        steps = _steps(session, name)
+        sides = _our_sides(session, "ours.train", Training(name, session.backend, steps))
+        if session.with_peers:
+            sides["PyTorch"] = session.layouts("pytorch.train", name, steps)
+        return session.method.race(sides), BATCH * flops_per_sample(name, training=True)
+
+    yield _network_table(
+        "Training step",
         f"`fit` in batches of {BATCH} with Adam on {THREADS} threads. PyTorch has fused Adam and "
         "its faster memory layout.",
-        "PyTorch",
+        [["PyTorch"], ["baseline"]],
+        {name: race(name) for name in session.chosen(NETWORKS)},
     )
-    for name in session.chosen(NETWORKS):
-        ours, variant, theirs = _race_training(session, name, session.backend)
-        flops = BATCH * flops_per_sample(name, training=True)
-        _add_network(table, name, ours, variant, theirs, flops)
-    yield _with_mean(table)
 
 
 def predict(session: Session) -> Iterator[Table]:
-    method = session.method._replace(turn_seconds=session.method.turn_seconds / 2)
+    precisions = {"OpenVINO": "f32"}
+    if session.with_peers:
+        default = session.peer.call("jobs.openvino_runtime.default_precision")
+        precisions |= {f"OpenVINO {default}": default} if default != "f32" else {}
+
+    def race(name: str, images: int) -> tuple[dict[str, float], int]:
+        sides = _our_sides(session, "ours.predict", name, images, session.backend)
+        if session.with_peers:
+            sides |= _predicting_peers(session.peer, name, images, precisions)
+        method = session.method.shortened(2 if images > 1 else 4)
+        return method.race(sides), images * flops_per_sample(name, training=False)
+
     for images in (256, 1):
-        table = _network_table(
-            f"Predicting {images} image{'s' if images > 1 else ''} against ONNX Runtime",
-            f"`predict` on {THREADS} threads. ONNX Runtime has the better of 1 and {THREADS}, on a "
-            "channels-first model with batch norm folded.",
-            "ONNX Runtime",
+        yield _network_table(
+            f"Predicting {images} image{'s' if images > 1 else ''}",
+            f"`predict` on {THREADS} threads. The peers have a channels-first model with batch "
+            f"norm folded{'' if images > 1 else ', and one thread if that is faster'}. The first "
+            "speed-up is over the faster in float32. OpenVINO also runs at its default precision, "
+            "if that is lower.",
+            [["ONNX Runtime", "OpenVINO"], list(precisions)[1:], ["baseline"]],
+            {name: race(name, images) for name in session.chosen(NETWORKS)},
         )
-        for name in session.chosen(NETWORKS):
-            entry = Entry(session.ours, "ours.predict", (name, images, session.backend))
-            variants = {
-                label: Entry(session.peer, "onnx_runtime.predict", (name, images, threads))
-                for label, threads in (("1 thread", 1), (f"{THREADS} threads", THREADS))
-            }
-            times = method.race({"minidnn": entry}, variants)
-            best = min(variants, key=times.__getitem__)
-            flops = images * flops_per_sample(name, training=False)
-            _add_network(table, name, times["minidnn"], best, times[best], flops)
-        yield _with_mean(table)
 
 
 def pooling(session: Session) -> Iterator[Table]:
-    method = session.method._replace(turn_seconds=session.method.turn_seconds / 2)
     table = Table(
         "Pooling against PyTorch",
         "`forward` and `backward` through a network of one layer. PyTorch has its faster memory "
         "layout. A copy is the time that NumPy takes to copy the input.",
         [
             *("pooling", "input", "minidnn, ms", "in copies"),
-            *("PyTorch, ms", "in copies", "its best", "speed-up"),
+            *("PyTorch, ms", "in copies", "speed-up"),
         ],
     )
     for name in session.chosen(POOLINGS):
-        entries = {
-            "minidnn": Entry(session.ours, "ours.pool", (name, session.backend)),
-            "copy": Entry(session.ours, "ours.copy", (name,)),
+        sides = {
+            "minidnn": [Entry(session.ours, "ours.pool", (name, session.backend))],
+            "copy": [Entry(session.ours, "ours.copy", (name,))],
+            "PyTorch": session.layouts("pytorch.pool", name),
         }
-        times = method.race(entries, session.layouts("pytorch.pool", name))
-        best = min(LAYOUTS, key=times.__getitem__)
-        table.bars[name] = times[best] / times["minidnn"]
+        ours, copy, theirs = session.method.shortened(2).race(sides).values()
+        table.bars[name] = theirs / ours
         row = [name, "×".join(map(str, POOLINGS[name].shape))]
-        for seconds in (times["minidnn"], times[best]):
-            row += [figure(seconds * 1e3), f"{seconds / times['copy']:.1f}"]
-        table.rows.append([*row, best, f"{table.bars[name]:.2f}"])
+        for seconds in (ours, theirs):
+            row += [figure(seconds * 1e3), f"{seconds / copy:.1f}"]
+        table.rows.append([*row, f"{theirs / ours:.2f}"])
     yield table
 
 
@@ -90,8 +96,13 @@ def numpy(session: Session) -> Iterator[Table]:
         "A training step.",
         ["network", "numpy, ms", "PyTorch, ms", "times slower"],
     )
-    for name in session.chosen(list(MAIN)[:3]):
-        ours, _, theirs = _race_training(session, name, "numpy")
+    for name in session.chosen(SMALL[:3]):
+        steps = min(_steps(session, name), NUMPY_STEPS)
+        sides = {
+            "numpy": session.training(Training(name, "numpy", steps)),
+            "PyTorch": session.layouts("pytorch.train", name, steps),
+        }
+        ours, theirs = session.method.race(sides).values()
         times = figure(ours * 1e3), figure(theirs * 1e3)
         table.rows.append([name, *times, f"{ours / theirs:.2f}"])
     yield table
@@ -103,7 +114,7 @@ def contention(session: Session) -> Iterator[Table]:
         "A training step on two cores, while another process keeps one of them busy.",
         ["network", "1 thread, ms", "2 threads, ms", "2 over 1"],
     )
-    for name in session.chosen(MAIN):
+    for name in session.chosen(SMALL):
         training = Training(name, session.backend, _steps(session, name))
         entries = {
             f"{threads} threads": session.training(training._replace(threads=threads))
@@ -111,7 +122,7 @@ def contention(session: Session) -> Iterator[Table]:
         }
         with subprocess.Popen([sys.executable, "-c", BUSY_LOOP]) as busy:
             try:
-                one, two = session.method.race(entries, {}).values()
+                one, two = session.method.race(entries).values()
             finally:
                 busy.kill()
         times = figure(one * 1e3), figure(two * 1e3)
@@ -124,38 +135,55 @@ def _steps(session: Session, name: str) -> int:
     return 1 if session.quick else min(max(fitting, LEAST_STEPS), MOST_STEPS)
 
 
-def _race_training(session: Session, name: str, backend: str) -> tuple[float, str, float]:
-    """Our time, PyTorch's faster layout, and its time."""
-    steps = _steps(session, name)
-    entry = session.training(Training(name, backend, steps))
-    times = session.method.race({"minidnn": entry}, session.layouts("pytorch.train", name, steps))
-    best = min(LAYOUTS, key=times.__getitem__)
-    return times["minidnn"], best, times[best]
+def _our_sides(session: Session, function: str, *arguments: object) -> dict[str, Side]:
+    workers = {"minidnn": session.ours, "baseline": session.baseline}
+    return {side: [Entry(each, function, arguments)] for side, each in workers.items() if each}
 
 
-def _network_table(title: str, note: str, peer: str) -> Table:
-    peak = (
-        "GFLOP/s counts a direct convolution's work, so skipping some can exceed the measured FMA "
-        f"peak of {machine.peak_flops() / 1e9:.0f} GFLOP/s."
+def _predicting_peers(
+    worker: Worker, name: str, images: int, precisions: Mapping[str, str]
+) -> dict[str, Side]:
+    counts = (THREADS,) if images > 1 else (1, THREADS)
+    sides: dict[str, Side] = {
+        "ONNX Runtime": [Entry(worker, "onnx_runtime.predict", (name, images, n)) for n in counts]
+    }
+    for side, precision in precisions.items():
+        tolerance = TOLERANCE if precision == "f32" else LOW_PRECISION_TOLERANCE
+        sides[side] = [
+            Entry(worker, "openvino_runtime.predict", (name, images, precision, n), tolerance)
+            for n in counts
+        ]
+    return sides
+
+
+def _network_table(
+    title: str,
+    note: str,
+    rivals: Sequence[Sequence[str]],
+    races: Mapping[str, tuple[Mapping[str, float], int]],
+) -> Table:
+    """`races` has each network's times and work. Each list of `rivals` gives a speed-up."""
+    ran = {side for times, _ in races.values() for side in times}
+    rivals = [group for group in rivals if ran.intersection(group)]
+    peak = machine.peak_flops()
+    table = Table(
+        f"{title} against {' and '.join(rivals[0])}" if rivals else title,
+        f"{note} GFLOP/s counts a direct convolution's work, so skipping some can exceed the "
+        f"measured FMA peak of {peak / 1e9:.0f} GFLOP/s.",
+        ["network", "minidnn, ms", "GFLOP/s", "of peak"],
     )
-    ours = "minidnn, ms", "GFLOP/s", "of peak"
-    header = ["network", *ours, f"{peer}, ms", "its best", "speed-up"]
-    return Table(title, f"{note} {peak}", header)
-
-
-def _add_network(
-    table: Table, name: str, ours: float, variant: str, theirs: float, flops: int
-) -> None:
-    table.bars[name] = theirs / ours
-    speed = f"{flops / ours / 1e9:.0f}", f"{flops / ours / machine.peak_flops():.0%}"
-    peer = figure(theirs * 1e3), variant
-    table.rows.append([name, figure(ours * 1e3), *speed, *peer, f"{theirs / ours:.2f}"])
-
-
-def _with_mean(table: Table) -> Table:
-    if all(name in table.bars for name in OTHERS):
-        mean = statistics.geometric_mean(table.bars[name] for name in OTHERS)
-        label = f"last {len(OTHERS)}, geometric mean"
-        table.bars[label] = mean
-        table.rows.append([label, *[""] * (len(table.header) - 2), f"{mean:.2f}"])
+    rows, last = {}, ["geometric mean", "", "", ""]
+    for name, (times, flops) in races.items():
+        speed = flops / times["minidnn"]
+        rows[name] = [figure(times["minidnn"] * 1e3), f"{speed / 1e9:.0f}", f"{speed / peak:.0%}"]
+    for group in rivals:
+        ratios = {}
+        for name, (times, _) in races.items():
+            ratios[name] = min(times[side] for side in group) / times["minidnn"]
+            rows[name] += [*(figure(times[side] * 1e3) for side in group), f"{ratios[name]:.2f}"]
+        mean = statistics.geometric_mean(ratios.values())
+        table.header += [*(f"{side}, ms" for side in group), "speed-up"]
+        table.bars = table.bars or ratios | {last[0]: mean}
+        last += [*[""] * len(group), f"{mean:.2f}"]
+    table.rows = [[name, *row] for name, row in rows.items()] + ([last] if rivals else [])
     return table
