@@ -59,8 +59,9 @@ class Record:
             return False
         counts = [self.options.get(name) for name in ("epochs", "batch_size", "seed")]
         logs = self.history.values()
+        of_phases = ("lr", "augment", "freeze", "unfreeze") if self.phase else ()
         return (
-            self.options.keys() >= {"model", "balance"}
+            self.options.keys() >= {"model", "balance", *of_phases}
             and all(isinstance(value, _OPTION_TYPES) for value in self.options.values())
             and _is_list_of(int, [*counts, self.samples])
             and _is_list_of(bytes, [self.trained, self.held_out])

@@ -78,3 +78,13 @@ def test_a_rank_without_the_data_ends_the_job(cli, data):
     failed = job(*RUN, rank_1="os.mkdir('empty'); os.chdir('empty')")
     assert failed.returncode != 0
     assert "rank 1: data.npz: no such file" in failed.stderr
+
+
+def test_fine_tuning_resumes_after_a_rank_stops_in_the_first_phase(cli, data):
+    cli.ok("train", data, "--epochs", 1, "--out", "base.mdnn")
+    words = (*RUN, "--model", "base.mdnn", "--out")
+    assert job(*words, "whole").returncode == 0
+    stopped = job(*words, "parts", rank_1="signal_at(1, signal.SIGTERM)")
+    assert stopped.stderr.count("Stopped after epoch 0/3") == 1
+    assert job(*words, "parts", "--resume").returncode == 0
+    assert Path("parts").read_bytes() == Path("whole").read_bytes()
