@@ -49,7 +49,7 @@ def test_photos_become_an_onnx_model_with_the_same_probabilities(cli, tmp_path):
     assert len(found) == 15
     assert np.mean([row["label"] == Path(row["path"]).parent.name for row in found]) > 0.9
 
-    cli.ok("export", "model.mdnn", "model.onnx")
+    assert "resize((64, 64), BILINEAR)" in cli.ok("export", "model.mdnn", "model.onnx").out
     session = runtime.InferenceSession("model.onnx")
     x = np.stack([nn.data.read_image(row["path"], size=64) for row in found]).astype(np.float32)
     (probabilities,) = session.run(None, {session.get_inputs()[0].name: x})
@@ -112,6 +112,7 @@ def test_mistakes(cli, model):
         (["predict", "m.mdnn", "empty"], "no images"),
         (["predict", "m.mdnn", "text.mdnn", "--json"], "text.mdnn"),
         (["export", "m.mdnn", "m.mdnn"], ".onnx"),
+        (["export", "m.mdnn", "m.tflite"], "TensorFlow Lite"),
         (["export", "m.mdnn", "data.csv"], "replaces only .onnx"),
         (["export", "m.mdnn", "missing/m.onnx"], "onnx"),
     ):

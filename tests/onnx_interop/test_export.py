@@ -1,12 +1,13 @@
 """Exports, judged by ONNX Runtime and then imported again."""
 
-import itertools
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from support.onnx_cases import CASES, IMAGE, WINDOW_KINDS, WINDOW_SHAPES, build, windows
 from support.onnx_models import (
     assert_same,
     kinds,
@@ -24,94 +25,7 @@ import minidnn as nn
 from minidnn.graph.layer import LAYERS
 
 pytestmark = pytest.mark.ci
-
-SHAPES = {1: (11, 4), 2: (9, 7, 4), 3: (5, 6, 7, 2)}
-IMAGE = SHAPES[2]
-
-
-def layer(name, *args, **kwargs):
-    return lambda x: getattr(nn, name)(*args, **kwargs)(x)
-
-
-def unpooled(rank, pool):
-    def apply(x):
-        pooled = pool(x)
-        return getattr(nn, f"MaxUnpool{rank}D")(pooled.layer)(nn.Tanh()(pooled))
-
-    return apply
-
-
-def ranked_cases(rank):
-    def of(kind, *args, **kwargs):
-        return layer(f"{kind}{rank}D", *args, **kwargs)
-
-    yield from (
-        of("Conv", 6, 3, stride=2, padding="same", groups=2),
-        of("Conv", 3, 2, padding=[(3, 0)] * rank, dilation=2, use_bias=False),
-        of("MaxPool", 3, 2, 1, ceil_mode=True),
-        of("AvgPool", 3, 2, 1, ceil_mode=True, count_include_pad=True),
-        of("LPPool", 2, 2, ceil_mode=True),
-        of("LPPool", 2.5, 3, 2, 1),
-        of("LPPool", 1, 2, signed=True),
-        of("AdaptiveMaxPool", 3),
-        of("AdaptiveAvgPool", 4),
-        of("AdaptiveAvgPool", 1),
-        of("AdaptiveAvgPool", 12),
-        of("GlobalMaxPool"),
-        of("GlobalAvgPool"),
-        of("AvgUnpool", 3),
-        of("AvgUnpool", 3, 2),
-        of("AvgUnpool", 1, 2),
-        unpooled(rank, of("MaxPool", 2)),
-        unpooled(rank, of("MaxPool", 3, 1, 1)),
-        unpooled(rank, of("AdaptiveMaxPool", 3)),
-        unpooled(rank, of("GlobalMaxPool")),
-        layer("LocalResponseNorm", 3, alpha=0.5, k=2),
-        layer("LocalResponseNorm", 4, alpha=0.5, beta=0.6),
-        layer("BatchNorm", eps=0.1),
-        layer("Dense", 3),
-        layer("Softmax"),
-    )
-    if rank > 1:
-        yield from (of("FractionalMaxPool", 3), of("FractionalMaxPool", 3, 2, random_u=0.9))
-
-
-PLAIN = ["ReLU", "ReLU6", "SELU", "GELU", "SiLU", "HardSwish", "HardSigmoid", "Sigmoid", "Tanh"]
-PLAIN += ["ScaledTanh", "Softplus", "Softsign", "Asinh", "L2Normalize", "ChannelScale", "Flatten"]
-IMAGE_CASES = [
-    *map(layer, PLAIN),
-    layer("LeakyReLU", 0.3),
-    layer("ELU", 0.7),
-    layer("Power", 3),
-    layer("Dropout", 0.3),
-    layer("RandomFlip"),
-    layer("RandomShift", 2),
-    layer("Rescale", 0.5, -1),
-    layer("Rescale", [1, 2, 3, 4], [0, 1, 0, -1]),
-    layer("Reshape", (3, -1, 2)),
-    layer("Permute", (3, 1, 2)),
-    layer("Permute", (2, 1, 3)),
-    layer("ZeroPad2D", ((1, 2), (0, 3))),
-    layer("Upsample2D", (2, 3)),
-    layer("Slice", 1, -1),
-    layer("Slice", -4, None, axis=1),
-    layer("Conv2D", 3, 3, connection_table=np.eye(4, 3, dtype=bool)),
-    layer("ConvTranspose2D", 3, 3, 2, 1, (1, 0)),
-    layer("ConvTranspose2D", 6, (2, 3), (3, 2), "same", groups=2),
-    layer("ConvTranspose2D", 2, 2, padding=((0, 3), (1, 0)), dilation=2, use_bias=False),
-    lambda x: nn.Add()([x, nn.Conv2D(4, 1)(x), nn.Conv2D(1, 1)(x)]),
-    lambda x: nn.Multiply()([nn.GlobalAvgPool2D()(x), nn.Conv2D(4, 1)(x)]),
-    lambda x: nn.Multiply()([nn.Reshape((7, 36))(x), nn.Reshape((1, 7, 36))(x)]),
-    lambda x: nn.Concat()([x, nn.Conv2D(2, 1)(x)]),
-    lambda x: nn.Concat(axis=2)([nn.MaxPool2D((1, 2))(x), x]),
-]
-CASES = [(SHAPES[rank], case) for rank in SHAPES for case in ranked_cases(rank)]
-CASES += [(IMAGE, case) for case in IMAGE_CASES]
-
-
-def build(shape, apply, data_format="channels_last", backend="numpy"):
-    start = nn.Input(shape if data_format == "channels_last" else (shape[-1], *shape[:-1]))
-    return shake_weights(nn.Graph(start, apply(start), backend, data_format=data_format))
+Image = pytest.importorskip("PIL.Image")
 
 
 def check_both_ways(net, path, batch=3):
@@ -134,7 +48,7 @@ def path(tmp_path):
 def test_the_cases_cover_every_built_in_layer():
     """ONNX can express them all, so a new layer needs an exporter and a case."""
     covered = {kind for case in CASES for kind in kinds(build(*case))}
-    built_in = {name for name, cls in LAYERS.items() if cls.__module__.startswith("minidnn.")}
+    built_in = {cls.__name__ for cls in LAYERS.values() if cls.__module__.startswith("minidnn.")}
     assert covered == built_in
 
 
@@ -144,37 +58,49 @@ def test_each_layer(case, data_format, path):
     check_both_ways(build(*case, data_format), path)
 
 
-def window_grid():
-    paddings = [0, 1, [(0, 2)], [(3, 1)], "same"]
-    for kernel, stride, dilation, padding, ceil_mode in itertools.product(
-        (1, 2, 3), (1, 2, 4), (1, 2), paddings, (False, True)
-    ):
-        yield {
-            "kernel_size": kernel,
-            "stride": stride,
-            "dilation": dilation,
-            "padding": padding,
-            "ceil_mode": ceil_mode,
-        }
-
-
-@pytest.mark.parametrize("shape", [(6, 2), (7, 6, 2), (5, 7, 6, 1)], ids=["1D", "2D", "3D"])
 @pytest.mark.parametrize(
-    ("kind", "settings"),
-    [("Max", {}), ("Avg", {}), ("Avg", {"count_include_pad": True}), ("LP", {"p": 3})],
+    "make",
+    [
+        lambda: nn.LayerNorm(0.1, name="it"),
+        lambda: nn.GroupNorm(2, 0.1, name="it"),
+        lambda: nn.InstanceNorm(0.1, name="it"),
+        lambda: nn.Resize(6, grid=[(-0.3, 1.7)], name="it"),
+        lambda: nn.ConvTranspose1D(3, 3, 2, 1, name="it"),
+        lambda: lambda x: nn.Dense(2)(x) * [2.0, 3.0],
+    ],
 )
+def test_a_layer_comes_back_as_itself(make, path):
+    net = build((11, 4), make())
+    again = check_both_ways(net, path)
+    assert list(map(repr, again.layers)) == list(map(repr, net.layers))
+    assert all(map(np.array_equal, again.get_weights(), net.get_weights()))
+
+
+@pytest.mark.parametrize(
+    ("layers", "opset"),
+    [
+        (lambda: [nn.Conv2D(2, 3), nn.GELU(), nn.AvgPool2D(2), nn.GroupNorm(2), nn.Resize(5)], 13),
+        (lambda: [nn.HardSwish()], 14),
+        (lambda: [pool := nn.MaxPool2D(2), nn.MaxUnpool2D(pool)], 16),
+        (lambda: [nn.LayerNorm()], 17),
+        (lambda: [nn.LPPool2D(2, 2, ceil_mode=True), nn.L2Normalize()], 18),
+        (lambda: [nn.AvgPool2D(2, dilation=2)], 19),
+    ],
+)
+def test_the_opset_is_the_lowest_that_has_the_nodes(layers, opset, path):
+    check_both_ways(nn.Sequential(layers(), IMAGE, "numpy"), path)
+    model = onnx.load(path)
+    assert [item.version for item in model.opset_import] == [opset]
+    if opset > 13:
+        model.opset_import[0].version -= 1
+        with pytest.raises(onnx.checker.ValidationError):
+            onnx.checker.check_model(model)
+
+
+@pytest.mark.parametrize("shape", WINDOW_SHAPES, ids=["1D", "2D", "3D"])
+@pytest.mark.parametrize(("kind", "settings"), WINDOW_KINDS)
 def test_every_kind_of_window(shape, kind, settings, path):
-    rank, start, outputs = len(shape) - 1, nn.Input(shape), []
-    for window in window_grid():
-        if isinstance(window["padding"], list):
-            window["padding"] = window["padding"] * rank
-        y = getattr(nn, f"{kind}Pool{rank}D")(**window, **settings)(start)
-        try:
-            outputs += [y] if y.shape else []
-        except nn.ShapeError:
-            continue  # A window that sees only padding.
-    assert len(outputs) > 100
-    net = nn.Graph(start, outputs, "numpy")
+    net = windows(shape, kind, settings)
     nn.to_onnx(net, path)
     onnx.checker.check_model(path, full_check=True)
     x = normal(2, *shape) - 1
@@ -218,16 +144,16 @@ def classifier(shape, **options):
 def test_a_classifier_comes_back_as_it_was(shape, data_format, transposes, path):
     net = classifier(shape, data_format=data_format)
     net.class_names = ["Äpfel", 'a "pear"', "3"]
-    net.metadata.update(pixel_range=[0, 1], private="stays here")
+    net.metadata.update(pixel_range=[0, 1], credit="Weights by X", private="stays here")
     again = check_both_ways(net, path)
     assert operators(path).count("Transpose") == transposes
     assert sorted(map(repr, again.layers)) == sorted(map(repr, net.layers))
     assert all(map(np.array_equal, again.get_weights(), net.get_weights()))
     assert repr(again.get_layer("pool")) == repr(net.get_layer("pool"))
     assert isinstance(again.get_layer("first"), nn.Conv2D)
-    assert (again.class_names, again.metadata) == (net.class_names, {"pixel_range": [0, 1]})
-    notes = {note.key: note.value for note in onnx.load(path).metadata_props}
-    assert json.loads(notes["class_names"]) == net.class_names
+    assert again.class_names == net.class_names
+    assert again.metadata == {"pixel_range": [0, 1], "credit": "Weights by X"}
+    assert json.loads(notes(path)["class_names"]) == net.class_names
 
 
 @pytest.mark.parametrize("batch", [0, 1, 5])
@@ -312,6 +238,55 @@ def test_bad_arguments(path):
         nn.to_onnx(path, net)
     with pytest.raises(nn.MinidnnError, match="True or False"):
         nn.to_onnx(net, path, probabilities="yes")
+
+
+@pytest.mark.parametrize("name", ["m.tflite", "m.mlmodel", "m.H5", "m.pt", "m.js", "m.mdnn"])
+def test_another_formats_extension_is_refused(name, tmp_path):
+    with pytest.raises(nn.MinidnnError, match=r"would be ONNX: end the name in \.onnx"):
+        nn.to_onnx(classifier((9, 8, 3)), tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["model", "model.v2", "model.pb", "model.pt.onnx"])
+def test_names_that_promise_no_other_format(name, tmp_path):
+    check_both_ways(classifier((9, 8, 3)), tmp_path / name)
+
+
+def notes(path):
+    return {note.key: note.value for note in onnx.load(path).metadata_props}
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_manuals_snippet_prepares_images_as_classify_does(channels, path):
+    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
+    (snippet,) = (block for block in page.split("```") if "def prepared(" in block)
+    manual = {}
+    exec(snippet.removeprefix("python"), manual)
+    nn.to_onnx(classifier((9, 12, channels)), path)
+    rule = json.loads(notes(path)["preprocessing"])
+    noise = np.random.default_rng(0).integers(0, 256, (203, 411, 4), np.uint8)
+    on_its_side = Image.Exif()
+    on_its_side[0x0112] = 6
+    for name, mode, options in [
+        ("large.jpg", "RGB", {}),
+        ("turned.jpg", "RGB", {"exif": on_its_side}),
+        ("grey.jpg", "L", {}),
+        ("clear.png", "RGBA", {}),
+        ("clear-grey.png", "LA", {}),
+        ("palette.gif", "P", {}),
+    ]:
+        file = path.with_name(name)
+        Image.fromarray(noise).convert(mode).save(file, **options)
+        expected = nn.data.read_image(file, size=(9, 12), channels=channels)
+        np.testing.assert_array_equal(manual["prepared"](file, rule), expected, name)
+
+
+def test_only_networks_that_take_images_have_a_rule_for_them(path):
+    no_pixels = classifier((9, 8, 3))
+    no_pixels.metadata["pixel_range"] = None
+    for net in (no_pixels, classifier((9, 8, 5)), nn.Sequential([nn.Dense(2)], (3,), "numpy")):
+        nn.to_onnx(net, path)
+        assert "preprocessing" not in notes(path)
 
 
 def test_onnx_is_a_lazy_extra():

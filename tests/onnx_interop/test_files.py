@@ -1,10 +1,11 @@
 """External weights, and files that are broken."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support.onnx_models import check_import, node, normal, onnx, write_model
+from support.onnx_models import assert_same, check_import, node, normal, onnx, run_onnx, write_model
 
 import minidnn as nn
 
@@ -74,6 +75,63 @@ def test_what_is_no_model(path):
     refused(path, "not an ONNX model")
 
 
+def test_a_huge_file_is_refused_by_its_size(path):
+    with path.open("ab") as file:
+        file.truncate(8 << 30)
+    refused(path, "its 8,589,934,592 bytes exceed")
+
+
+@pytest.mark.parametrize(
+    ("count", "length", "message"),
+    [
+        (1, 1 << 31, "'huge0' has 2,147,483,648 elements"),
+        (8, 1 << 28, "external data would take 8,5"),
+    ],
+)
+def test_huge_external_data_is_refused_by_its_size(count, length, message, path, weights):
+    def add(model):
+        for number in range(count):
+            tensor = model.graph.initializer.add()
+            tensor.CopyFrom(model.graph.initializer[0])
+            tensor.name, tensor.dims[:] = f"huge{number}", [length]
+            del tensor.external_data[1:]
+
+    edit(path, add)
+    with weights.open("ab") as file:
+        file.truncate(8 << 30)
+    refused(path, message)
+
+
+def test_an_export_of_b50ae5a_gives_the_layers_that_it_gave_then():
+    net = check_import(Path(__file__).with_name("b50ae5a.onnx"), "numpy")
+    assert [layer.name for layer in net.layers] == [
+        *("rescale", "first", "batch_norm", "relu6", "local_response_norm", "lp_pool2d"),
+        *("l2_normalize", "channel_scale", "fractional_max_pool2d", "upsample2d", "avg_pool2d"),
+        *("gelu", "silu", "rescale_2", "tanh", "rescale_3", "dropout", "flatten", "head"),
+    ]
+    assert net.class_names == ["a", "b", "c"]
+
+
+def test_nodes_may_stand_in_any_order(path):
+    x = normal(2, 3, 4, 4)
+    expected = run_onnx(path, x)
+    edit(path, lambda model: model.graph.node.reverse())
+    assert_same(nn.from_onnx(path, "numpy").predict(x), expected)
+
+
+@pytest.mark.parametrize("casts", [False, True])
+def test_a_float16_model_is_computed_in_float32(casts, path):
+    half, kernel = onnx.TensorProto.FLOAT16, normal(40, 3).astype(np.float16)
+    nodes = [node("Cast", "x", "h", to=half)] if casts else [node("Identity", "x", "h")]
+    nodes += [node("Cast", "gain", "g", to=half), node("Mul", "w g", "k"), node("MatMul", "h k")]
+    write_model(path, nodes, (40,), {"w": kernel, "gain": 3.0})
+    if not casts:
+        edit(path, lambda model: setattr(input_type(model), "elem_type", half))
+    net, x = nn.from_onnx(path, "numpy"), normal(2, 40)
+    assert net.dtype == "float32"
+    assert_same(net.predict(x), x @ (3 * kernel.astype(np.float64)))
+
+
 def with_nan(model):
     model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(np.float32([0, np.nan]), "b"))
 
@@ -86,8 +144,8 @@ def input_type(model):
     ("change", "message"),
     [
         (with_nan, "bias: expected finite"),
-        (lambda model: model.graph.node.reverse(), "reads 'f', which no node before makes"),
-        (lambda model: model.graph.initializer.pop(), "reads 'd'"),
+        (lambda model: model.graph.node[0].input.append("f"), "is computed from itself"),
+        (lambda model: model.graph.initializer.pop(), "reads 'd', which no node makes"),
         (lambda model: model.graph.initializer[0].dims.append(1 << 40), "cannot read the constant"),
         (lambda model: model.graph.node[0].attribute[0].ints.pop(), "Conv: the window does not"),
         (lambda model: setattr(model.graph.output[0], "name", "w"), "the output 'w' is not"),

@@ -225,6 +225,56 @@ def test_operator_zoo(dynamo, batch, tmp_path):
     assert_same(nn.load(tmp_path / "zoo.mdnn").predict(x), run_torch(model, x))
 
 
+def convnext():
+    def block(x, depthwise, norm, widen, narrow):
+        y = narrow(F.gelu(widen(norm(depthwise(x).permute(0, 2, 3, 1)))))
+        return x + torch.linspace(0.1, 1, 8)[:, None, None] * y.permute(0, 3, 1, 2)
+
+    parts = T.Conv2d(8, 8, 7, padding=3, groups=8), T.LayerNorm(8), T.Linear(8, 32), T.Linear(32, 8)
+    head = T.AdaptiveAvgPool2d(1), T.Flatten(), T.LayerNorm(8, 1e-6), T.Linear(8, 3)
+    model = T.Sequential(T.Conv2d(3, 8, 4, 4), Function(block, *parts), *head)
+    return model, (3, 16, 20), {"LayerNorm": 2, "GELU": 1, "Permute": 0}
+
+
+def deeplab():
+    def forward(x, stem, atrous, pooled, head):
+        y = stem(x).relu()
+        whole = F.interpolate(pooled(F.adaptive_avg_pool2d(y, 1)), y.shape[2:], mode="bilinear")
+        y = head(torch.cat([atrous(y), whole], 1))
+        corners = F.interpolate(y, scale_factor=1.5, mode="bilinear", align_corners=True)
+        return [F.interpolate(y, x.shape[2:], mode="bilinear"), corners]
+
+    parts = T.Conv2d(3, 4, 3, 2), T.Conv2d(4, 4, 3, 1, 6, 6), T.Conv2d(4, 4, 1), T.Conv2d(8, 2, 1)
+    return Function(forward, *parts), (3, 17, 14), {"Resize": 3, "Permute": 0}
+
+
+def norms():
+    layers = [T.Conv2d(3, 6, 3), T.GroupNorm(2, 6), T.Tanh(), T.GroupNorm(3, 6, affine=False)]
+    model = T.Sequential(*layers, T.Tanh(), T.InstanceNorm2d(6, affine=True))
+    return model, (3, 6, 7), {"GroupNorm": 2, "InstanceNorm": 1, "ChannelScale": 0, "Permute": 0}
+
+
+@pytest.mark.parametrize(
+    ("dynamo", "batch"),
+    [
+        (False, None),
+        (False, 1),
+        *(pytest.param(True, batch, marks=pytest.mark.slow) for batch in (None, 1)),
+    ],
+)
+@pytest.mark.parametrize("family", [convnext, deeplab, norms])
+def test_small_members_of_larger_families(family, dynamo, batch, tmp_path):
+    model, shape, counts = family()
+    for values in model.parameters():
+        T.init.normal_(values, std=0.5)
+    net = nn.from_onnx(exported(model, shape, tmp_path, dynamo, batch))
+    assert {kind: kinds(net).count(kind) for kind in counts} == counts
+    x = normal(3, *shape)
+    nn.to_onnx(net, tmp_path / "ours.onnx")
+    for found in (net.predict(x), run_onnx(tmp_path / "ours.onnx", x)):
+        assert_same(found, run_torch(model, x))
+
+
 def dynamo_only(x, conv):
     y = conv(x.contiguous(memory_format=torch.channels_last))
     pooled, indices = F.max_pool2d(y, 2, return_indices=True)

@@ -71,7 +71,49 @@ CASES = [
         {"w": normal(3, 5), "b": [[1.0]]},
         (5,),
     ),
-    case(node("MatMul", "x w"), {"w": normal(6, 2)}),
+    *(
+        case(node("MatMul", inputs), {"w": normal(*shape)})
+        for inputs, shapes in [
+            ("x w", [(6, 2), (6,), (4, 6, 2)]),
+            ("w x", [(2, 5), (5,), (1, 4, 2, 5)]),
+        ]
+        for shape in shapes
+    ),
+    case([node("Transpose", "x", "t", perm=[0, 1, 3, 2]), node("MatMul", "x t")]),
+    case([node("Exp", "x", "e"), node("Erf", "x", "f"), node("Pow", "e f", "p"), node("Log", "p")]),
+    case(node("Pow", "c x"), {"c": 2 + normal(5, 1) / 3}),
+    case(node("Max", "c x d"), {"c": normal(4, 1, 1), "d": -0.5}),
+    case([node("GlobalAveragePool", "x", "m"), node("Min", "x m c")], {"c": normal(6)}),
+    case(node("Add", "x c"), {"c": normal(3, 6)}, (4, 1, 6)),
+    case(node("Pad", "x pads fill"), {"pads": [0, 1, 2, -1, 0, 0, 1, 3], "fill": 2.5}),
+    case(node("Pad", pads=[0, 0, 1, 0, 0, 1, 0, 2], value=-1.0), opset=10),
+    case(
+        [node("Pad", "x pads fill", "p"), node("MaxPool", "p", **POOL)],
+        {"pads": [0, 0, 1, 1, 0, 0, 0, 1], "fill": -np.inf},
+    ),
+    case(
+        node("InstanceNormalization", "x a b", epsilon=0.1),
+        {"a": normal(4), "b": normal(4, seed=1)},
+    ),
+    case(node("GroupNormalization", "x a a", num_groups=2), {"a": normal(4)}, opset=21),
+    case(node("LayerNormalization", "x a b"), {"a": normal(6), "b": normal(6, seed=1)}),
+    case(node("LayerNormalization", "x a", axis=2, epsilon=0.1), {"a": normal(5, 6)}),
+    case(node("Upsample", "x scales", mode="linear"), {"scales": [1, 1, 1.5, 2]}, opset=9),
+    case(node("Resize", "x - scales", mode="linear"), {"scales": [1, 1, 2.5]}, (2, 5)),
+    case(node("Resize", "x - scales", mode="linear"), {"scales": [1, 2, 1.5, 1]}),
+    case(node("Resize", "x - scales", mode="linear"), {"scales": [1, 1, 1, 1.1]}),
+    case(node("Resize", "x - scales", mode="linear"), {"scales": [1, 2, 1.5]}, (2, 6)),
+    case(node("Resize", "x - scales", mode="linear", antialias=1), {"scales": [1, 1, 2, 1.5]}),
+    case(
+        node(
+            "Resize",
+            "x roi - sizes",
+            mode="linear",
+            coordinate_transformation_mode="tf_crop_and_resize",
+        ),
+        {"roi": [0, 0, 0.1, 0.3, 1, 1, 0.8, 1], "sizes": [3, 4, 7, 4]},
+        batch=3,
+    ),
     case(
         [
             node("MaxPool", "x", "p at", **POOL),
@@ -131,6 +173,22 @@ def test_nearest_resizing(rounding, path):
             "Resize", "x - scales", nearest_mode=rounding, coordinate_transformation_mode=mode
         )
         check_import(write_model(path, nodes, IMAGE, {"scales": [1.0, 1, *scales]}), "numpy")
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        *("asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"),
+        *("half_pixel_symmetric", "tf_half_pixel_for_nn"),
+    ],
+)
+def test_bilinear_resizing(mode, backend, path):
+    opset = 11 if mode.startswith("tf") else 19
+    for scales in [(2, 3), (1.5, 0.5), (0.3, 1.7), (2, 1.1)]:
+        nodes = node("Resize", "x roi scales", mode="linear", coordinate_transformation_mode=mode)
+        constants = {"roi": np.zeros(0), "scales": [1.0, 1, *scales]}
+        net = check_import(write_model(path, nodes, IMAGE, constants, opset=opset), backend)
+        assert kinds(net) == ["Resize"]
 
 
 def random_move(rng, shape, source, target):
@@ -210,29 +268,27 @@ def test_everything_unsupported_is_listed_in_one_error(path):
     nodes = [
         node("Sin", "x", "a"),
         node("Sin", "a", "b"),
-        node("Resize", "b - scales", "c", mode="linear"),
+        node("Resize", "b - scales", "c", mode="cubic"),
         node("Mystery", "c", "d", domain="com.example"),
-        node("Pad", "d pads one", "e"),
+        node("Pad", "d pads", "e", mode="novel"),
         node("Relu", "e", "f", novel=1),
         node("Softmax", "f", "g", axis=0),
         node("Conv", "g g", "h"),
-        node("Erf", "h"),
+        node("Tan", "h"),
         node("Cos", "x", "unused"),
     ]
-    write_model(
-        path, nodes, IMAGE, {"scales": [1, 1, 2.0, 2], "pads": [0, 0, 1, 1] * 2, "one": 1.0}
-    )
+    write_model(path, nodes, IMAGE, {"scales": [1, 1, 2.0, 2], "pads": [0, 0, 1, 1] * 2})
     with pytest.raises(nn.ModelFileError) as caught:
         nn.from_onnx(path, "numpy")
     assert str(caught.value).split(": unsupported operators: ")[1].split("; ") == [
         "Sin (node 'a' and 1 more)",
-        "Resize with mode='linear' (node 'c')",
+        "Resize with mode='cubic' (node 'c')",
         "com.example.Mystery (node 'd')",
-        "Pad with constant_value=1.0 (node 'e')",
+        "Pad with mode='novel' (node 'e')",
         "Relu with the attribute novel (node 'f')",
         "Softmax with work along the batch axis (node 'g')",
         "Conv with input 1 not a constant (node 'h')",
-        "Erf (node 'y')",
+        "Tan (node 'y')",
     ]
 
 
@@ -245,6 +301,11 @@ BATCH_SIZE = [node("Shape", "x", "s", end=1), node("Cast", "s", "n", to=onnx.Ten
         case(node("Reshape", "x to"), {"to": [-1, 30]}),
         case(node("Reshape", "x to"), {"to": [1, -1]}),
         case(node("Flatten", axis=2)),
+        case(node("MatMul", "x x"), None, (2,), batch=2),
+        case(node("MatMul", "w x"), {"w": normal(2, 2)}, (2,), batch=2),
+        case(node("Max", "x c"), {"c": normal(2, 1, 1, 1)}, batch=2),
+        case(node("LayerNormalization", "x one", axis=0), {"one": [1.0]}),
+        case(node("Resize", "x - scales", mode="linear", antialias=1), {"scales": [1, 1, 0.5, 1]}),
         case(node("Transpose", perm=[1, 0, 2, 3])),
         case(node("ReduceMean")),
         case(node("Concat", "x x", axis=0)),

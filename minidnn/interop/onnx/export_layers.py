@@ -1,10 +1,9 @@
-"""How each layer other than pooling is written."""
+"""The layers, other than pooling, that ONNX has operators for. See `export_ops` for the rest."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,40 +12,20 @@ from minidnn import layers
 from minidnn.buffers import Array
 from minidnn.graph.layer import Layer
 from minidnn.interop.onnx import orders
-from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer, exports, integers
+from minidnn.interop.onnx.writer import Value, Writer, exports, integers
 from minidnn.ir.tables import Sliding
 from minidnn.layers.windows import slidings
 
-# Layers that treat every value alike, so that the order of features means nothing to them.
-# Each is a function of `apply(operator, *constants, **attributes)` and the layer.
-UNIFORM: dict[str, Callable[[Callable[..., Value], Any], Value]] = {
-    "Asinh": lambda apply, layer: apply("Asinh"),
-    # The identity to a runtime, but it keeps the rate for whoever trains the model again.
-    "Dropout": lambda apply, layer: apply("Dropout", layer.rate),
-    "ELU": lambda apply, layer: apply("Elu", alpha=layer.alpha),
-    "GELU": lambda apply, layer: apply("Gelu"),
-    "HardSigmoid": lambda apply, layer: apply("HardSigmoid", alpha=1 / 6),
-    "HardSwish": lambda apply, layer: apply("HardSwish"),
-    "LeakyReLU": lambda apply, layer: apply("LeakyRelu", alpha=layer.negative_slope),
-    "Power": lambda apply, layer: apply("Pow", layer.exponent),
-    "ReLU": lambda apply, layer: apply("Relu"),
-    "ReLU6": lambda apply, layer: apply("Clip", 0.0, 6.0),
-    "SELU": lambda apply, layer: apply("Selu"),
-    "Sigmoid": lambda apply, layer: apply("Sigmoid"),
-    "SiLU": lambda apply, layer: apply("Mul", apply("Sigmoid").name),
-    "Softplus": lambda apply, layer: apply("Softplus"),
-    "Softsign": lambda apply, layer: apply("Softsign"),
-    "Tanh": lambda apply, layer: apply("Tanh"),
-}
-
 
 def window_attributes(axes: Sequence[Sliding]) -> dict[str, Any]:
-    return {
+    attributes = {
         "kernel_shape": [axis.kernel for axis in axes],
         "strides": [axis.stride for axis in axes],
-        "dilations": [axis.dilation for axis in axes],
         "pads": [axis.before for axis in axes] + [axis.after for axis in axes],
     }
+    if any(axis.dilation > 1 for axis in axes):  # Most pools have it only in late opsets.
+        attributes["dilations"] = [axis.dilation for axis in axes]
+    return attributes
 
 
 def zero_padded(writer: Writer, name: str, pairs: dict[int, tuple[int, int]], rank: int) -> str:
@@ -55,32 +34,10 @@ def zero_padded(writer: Writer, name: str, pairs: dict[int, tuple[int, int]], ra
     return writer.node("Pad", name, integers(pads).T.ravel())
 
 
-# Activations.
-
-
-def _uniform(kind: str, writer: Writer, layer: Layer, x: Value) -> Value:
-    def apply(operator: str, *inputs: Any, **attributes: Any) -> Value:
-        return writer.map(operator, x, *inputs, **attributes)
-
-    return UNIFORM[kind](apply, layer)
-
-
-EXPORTERS.update({kind: functools.partial(_uniform, kind) for kind in UNIFORM})
-
-
-@exports("ScaledTanh")
-def _scaled_tanh(writer: Writer, layer: Layer, x: Value) -> Value:
-    return writer.map("Mul", writer.map("Tanh", writer.map("Mul", x, 2 / 3)), 1.7159)
-
-
-@exports("Softmax")
-def _softmax(writer: Writer, layer: Layer, x: Value) -> Value:
-    return writer.map("Softmax", x, axis=x.axis())
-
-
-@exports("RandomFlip", "RandomShift")
-def _augmentation(writer: Writer, layer: Layer, x: Value) -> Value:
-    return x
+@exports("Dropout")
+def _dropout(writer: Writer, layer: layers.Dropout, x: Value) -> Value:
+    """The identity to a runtime, but it keeps the rate for whoever trains the model again."""
+    return writer.map("Dropout", x, layer.rate)
 
 
 # Layers with a kernel.
@@ -89,11 +46,12 @@ def _augmentation(writer: Writer, layer: Layer, x: Value) -> Value:
 @exports("Dense")
 def _dense(writer: Writer, layer: Layer, x: Value) -> Value:
     kernel, *bias = layer.get_weights()
-    weight = writer.weight("weight", kernel if x.features is None else kernel[x.features])
     biases = [writer.weight("bias", values) for values in bias]
     if len(x.shape) == 1:
-        return writer.map("Gemm", x._replace(features=None), weight, *biases)
-    y = writer.map("MatMul", writer.channels_last(x), weight)
+        # OpenCV 4.6 takes a Gemm only with transB.
+        weight = writer.weight("weight", (kernel if x.features is None else kernel[x.features]).T)
+        return writer.map("Gemm", x._replace(features=None), weight, *biases, transB=1)
+    y = writer.map("MatMul", writer.channels_last(x), writer.weight("weight", kernel))
     return writer.map("Add", y, *biases) if biases else y
 
 
@@ -140,6 +98,8 @@ def _per_channel(x: Value, values: Any) -> Array:
 
 @exports("Rescale")
 def _rescale(writer: Writer, layer: layers.Rescale, x: Value) -> Value:
+    if len(x.shape) == 3 and (np.ndim(layer.scale) or np.ndim(layer.offset)):
+        x = writer.channels_first(x)  # OpenCV 4.6 scales an image only along that axis.
     y = writer.map("Mul", x, _per_channel(x, layer.scale))
     return writer.map("Add", y, _per_channel(x, layer.offset)) if np.any(layer.offset) else y
 
@@ -163,6 +123,29 @@ def _batch_norm(writer: Writer, layer: layers.BatchNorm, x: Value) -> Value:
     )
 
 
+@exports("LayerNorm")
+def _layer_norm(writer: Writer, layer: layers.LayerNorm, x: Value) -> Value:
+    weights = map(writer.weight, ("weight", "bias"), layer.get_weights())
+    return writer.map("LayerNormalization", writer.channels_last(x), *weights, epsilon=layer.eps)
+
+
+@exports("InstanceNorm")
+def _instance_norm(writer: Writer, layer: layers.InstanceNorm, x: Value) -> Value:
+    weights = map(writer.weight, ("weight", "bias"), layer.get_weights())
+    x = writer.channels_first(x)
+    return writer.map("InstanceNormalization", x, *weights, epsilon=layer.eps)
+
+
+@exports("GroupNorm")
+def _group_norm(writer: Writer, layer: layers.GroupNorm, x: Value) -> Value:
+    """As PyTorch writes it. GroupNormalization has its present meaning only from opset 21."""
+    x, ones = writer.channels_first(x), np.ones(layer.groups)
+    groups = writer.reshape(x.name, (layer.groups, math.prod(x.shape) // layer.groups))
+    normed = writer.node("InstanceNormalization", groups, ones, 0 * ones, epsilon=layer.eps)
+    y = x._replace(name=writer.reshape(normed, orders.permuted(x.shape, x.order)))
+    return _channel_scale(writer, layer, y)
+
+
 @exports("LocalResponseNorm")
 def _local_response_norm(writer: Writer, layer: layers.LocalResponseNorm, x: Value) -> Value:
     size, alpha, beta = layer.size, layer.alpha, layer.beta
@@ -174,14 +157,14 @@ def _local_response_norm(writer: Writer, layer: layers.LocalResponseNorm, x: Val
     padded = zero_padded(writer, squares, {axis: (size // 2, (size - 1) // 2)}, len(x.shape) + 1)
     neighbours = integers(np.arange(x.shape[-1])[:, None] + np.arange(size))
     windows = writer.node("Gather", padded, neighbours, axis=axis)
-    total = writer.node("ReduceSum", windows, integers([axis + 1]), keepdims=0)
+    total = writer.reduce("ReduceSum", windows, [axis + 1], keepdims=0)
     base = writer.node("Add", writer.node("Mul", total, alpha / size), layer.k)
     return writer.map("Div", x, writer.node("Pow", base, beta))
 
 
 @exports("L2Normalize")
 def _l2_normalize(writer: Writer, layer: Layer, x: Value) -> Value:
-    norm = writer.node("ReduceL2", x.name, integers([x.axis()]))
+    norm = writer.reduce("ReduceL2", x.name, [x.axis()])
     return writer.map("Div", x, writer.node("Clip", norm, 1e-12))
 
 
@@ -205,8 +188,7 @@ def flatten_in_place(writer: Writer, x: Value) -> Value:
 
 @exports("Permute")
 def _permute(writer: Writer, layer: layers.Permute, x: Value) -> Value:
-    moved_to = orders.inverse(layer._order(x.shape))
-    return Value(x.name, writer.output_shape, orders.permuted(moved_to, x.order))
+    return x.permuted(layer._order(x.shape))
 
 
 @exports("ZeroPad")
@@ -221,15 +203,9 @@ def _slice(writer: Writer, layer: layers.Slice, x: Value) -> Value:
     return writer.map("Slice", x, *integers([[cells.start], [cells.stop], [axis]]))
 
 
-def _alike(writer: Writer, inputs: Sequence[Value]) -> list[Value]:
-    """In the order of the largest, or of the latest where sizes tie."""
-    largest = max(reversed(inputs), key=lambda x: (len(x.shape), math.prod(x.shape)))
-    return [writer.arrange(x, largest.order) for x in inputs]
-
-
 @exports("Add", "Multiply")
 def _elementwise(writer: Writer, layer: Layer, *inputs: Value) -> Value:
-    y, *others = _alike(writer, inputs)
+    y, *others = writer.alike(inputs)
     for x in others:
         y = writer.map("Add" if isinstance(layer, layers.Add) else "Mul", y, x.name)
     return y
@@ -237,6 +213,6 @@ def _elementwise(writer: Writer, layer: Layer, *inputs: Value) -> Value:
 
 @exports("Concat")
 def _concat(writer: Writer, layer: layers.Concat, *inputs: Value) -> Value:
-    x, *others = _alike(writer, inputs)
+    x, *others = writer.alike(inputs)
     axis = x.axis(layer._sample_axis(x.shape))
     return writer.map("Concat", x, *(other.name for other in others), axis=axis)

@@ -20,30 +20,29 @@ from minidnn.interop.onnx.export_layers import window_attributes, zero_padded
 from minidnn.interop.onnx.writer import Value, Writer, exports, integers
 from minidnn.ir.tables import Axis, Connections, Sliding
 from minidnn.layers.windows import Windowed, slidings
+from minidnn.ops import Reducer
 
 # LpPool sums plain powers, which above this leave float32's range on ordinary inputs.
 LARGEST_PLAIN_P = 4
-TAPS = integers([3])  # The axis of a window's cells, once gathered.
+TAPS = [3]  # The axis of a window's cells, once gathered.
 
 
 @exports("MaxPool", "AdaptiveMaxPool", "FractionalMaxPool")
 def _max_pool(writer: Writer, layer: Layer, x: Value) -> Value:
     if attributes := _operator_attributes(layer, x.shape):
         return writer.map("MaxPool", writer.channels_first(x), **attributes)
-    cells, _ = _cells(_tables(layer, x.shape))
-    windows = writer.node("Gather", _flat(writer, x), cells, axis=2)
-    return _unflat(writer, writer.node("ReduceMax", windows, TAPS, keepdims=0))
+    return through_tables(writer, x, _tables(layer, x.shape), "max")
 
 
 @exports("AvgPool", "AdaptiveAvgPool")
 def _avg_pool(writer: Writer, layer: Layer, x: Value) -> Value:
     if attributes := _operator_attributes(layer, x.shape):
-        attributes["count_include_pad"] = int(getattr(layer, "count_include_pad", False))
-        return writer.map("AveragePool", writer.channels_first(x), **attributes)
-    total = writer.node("ReduceSum", _zero_filled_windows(writer, layer, x), TAPS, keepdims=0)
-    per_axis = [axis.divisors.astype(float) for axis in _tables(layer, x.shape).axes]
-    divisors = functools.reduce(np.multiply.outer, per_axis).ravel()
-    return _unflat(writer, writer.node("Div", total, divisors))
+        counts = int(getattr(layer, "count_include_pad", False) and any(attributes["pads"]))
+        # With both, ONNX Runtime 1.16 also counts the cells that ceil mode adds.
+        if not (counts and "ceil_mode" in attributes):
+            x = writer.channels_first(x)
+            return writer.map("AveragePool", x, count_include_pad=counts, **attributes)
+    return through_tables(writer, x, _tables(layer, x.shape), "sum")
 
 
 @exports("LPPool")
@@ -52,14 +51,45 @@ def _lp_pool(writer: Writer, layer: layers.LPPool2D, x: Value) -> Value:
     plain = p.is_integer() and p <= LARGEST_PLAIN_P and not (layer.signed and p % 2)
     if plain and (attributes := _operator_attributes(layer, x.shape)):
         return writer.map("LpPool", writer.channels_first(x), p=int(p), **attributes)
-    windows = _zero_filled_windows(writer, layer, x)
-    if layer.signed and p == 1:
-        return _unflat(writer, writer.node("ReduceSum", windows, TAPS, keepdims=0))
+    return through_tables(writer, x, _tables(layer, x.shape), "power", p, layer.signed)
+
+
+def through_tables(
+    writer: Writer,
+    x: Value,
+    tables: Connections,
+    reducer: Reducer,
+    p: float = 1.0,
+    signed: bool = False,
+) -> Value:
+    """What `ops.Pool` computes."""
+    regular = [axis for axis in map(_as_sliding, tables.axes) if axis]
+    is_mean = all(np.array_equal(axis.divisors, axis.out2in.counts) for axis in tables.axes)
+    if len(regular) == len(tables.axes) and (reducer == "max" or (reducer == "sum" and is_mean)):
+        operator = "MaxPool" if reducer == "max" else "AveragePool"
+        return writer.map(operator, writer.channels_first(x), **window_attributes(regular))
+    cells, real = _cells(tables)
+    if reducer == "max":
+        windows = writer.node("Gather", _flat(writer, x), cells, axis=2)
+        return _unflat(writer, writer.reduce("ReduceMax", windows, TAPS, keepdims=0))
+    ending_in_zero = zero_padded(writer, _flat(writer, x), {2: (0, 1)}, 3)
+    windows = writer.node("Gather", ending_in_zero, np.where(real, cells, -1), axis=2)
+    if reducer == "power":
+        return _unflat(writer, _p_norm(writer, windows, p, signed))
+    total = writer.reduce("ReduceSum", windows, TAPS, keepdims=0)
+    per_axis = [axis.divisors.astype(float) for axis in tables.axes]
+    divisors = functools.reduce(np.multiply.outer, per_axis).ravel()
+    return _unflat(writer, writer.node("Div", total, divisors))
+
+
+def _p_norm(writer: Writer, windows: str, p: float, signed: bool) -> str:
+    if signed and p == 1:
+        return writer.reduce("ReduceSum", windows, TAPS, keepdims=0)
     sizes = writer.node("Abs", windows)
-    unit = writer.node("Clip", writer.node("ReduceMax", sizes, TAPS), np.finfo(np.float32).tiny)
-    powers = writer.node("Pow", writer.node("Div", windows if layer.signed else sizes, unit), p)
-    norm = writer.node("Pow", writer.node("ReduceSum", powers, TAPS), 1 / p)
-    return _unflat(writer, writer.node("Mul", norm, unit))
+    unit = writer.node("Clip", writer.reduce("ReduceMax", sizes, TAPS), np.finfo(np.float32).tiny)
+    powers = writer.node("Pow", writer.node("Div", windows if signed else sizes, unit), p)
+    norm = writer.node("Pow", writer.reduce("ReduceSum", powers, TAPS), 1 / p)
+    return writer.node("Mul", norm, unit)
 
 
 def _global_pool(pool: str, reduction: str, writer: Writer, layer: Layer, x: Value) -> Value:
@@ -67,7 +97,7 @@ def _global_pool(pool: str, reduction: str, writer: Writer, layer: Layer, x: Val
         name = writer.node("Flatten", writer.node(pool, x.name))
     else:
         spatial = sorted(x.axis(axis) for axis in range(len(x.shape) - 1))
-        name = writer.node(reduction, x.name, integers(spatial), keepdims=0)
+        name = writer.reduce(reduction, x.name, spatial, keepdims=0)
     return Value(name, writer.output_shape, (0,))
 
 
@@ -111,8 +141,7 @@ def _tables(layer: Layer, shape: Shape) -> Connections:
 def _operator_attributes(layer: Layer, shape: Shape) -> dict[str, Any] | None:
     """Those of an ONNX pooling operator with the layer's windows, if there is one."""
     if not isinstance(layer, Windowed):
-        regular = [axis for axis in map(_as_sliding, _tables(layer, shape).axes) if axis]
-        return window_attributes(regular) if len(regular) == len(shape) - 1 else None
+        return None
     axes = slidings(layer, shape)
     if any(max(axis.before, axis.after) >= axis.kernel for axis in axes):
         return None
@@ -120,7 +149,7 @@ def _operator_attributes(layer: Layer, shape: Shape) -> dict[str, Any] | None:
     rooms = [(axis.before + axis.length + axis.after - axis.extent) / axis.stride for axis in axes]
     for ceil_mode, rounded in enumerate((math.floor, math.ceil)):
         if [rounded(room) + 1 for room in rooms] == [axis.outputs for axis in axes]:
-            return {**window_attributes(axes), "ceil_mode": ceil_mode}
+            return window_attributes(axes) | ({"ceil_mode": 1} if ceil_mode else {})
     return None
 
 
@@ -142,12 +171,6 @@ def _cells(tables: Connections) -> tuple[Array, Array]:
         cells = (cells[:, None, :, None] * axis.length + along[:, None]).reshape(shape)
         real = (real[:, None, :, None] & (taps < counts)[:, None]).reshape(shape)
     return integers(cells), real
-
-
-def _zero_filled_windows(writer: Writer, layer: Layer, x: Value) -> str:
-    cells, real = _cells(_tables(layer, x.shape))
-    ending_in_zero = zero_padded(writer, _flat(writer, x), {2: (0, 1)}, 3)
-    return writer.node("Gather", ending_in_zero, np.where(real, cells, -1), axis=2)
 
 
 def _flat(writer: Writer, x: Value) -> str:

@@ -9,41 +9,42 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-import minidnn.interop.onnx.export_pooling  # It registers its exporters.
-from minidnn import layers
+import minidnn.interop.onnx.resizing  # It registers its exporters.
 from minidnn.classify import PIXEL_RANGE
 from minidnn.errors import ModelFileError
 from minidnn.graph.layer import Layer, Tensor, label
 from minidnn.graph.node import Node
 from minidnn.graph.topology import Topology
 from minidnn.interop.onnx import orders, records
-from minidnn.interop.onnx.export_layers import UNIFORM, flatten_in_place
+from minidnn.interop.onnx.export_layers import flatten_in_place
+from minidnn.interop.onnx.export_ops import InexpressibleError, Trace, from_ops
+from minidnn.interop.onnx.reading import MAX_BYTES
 from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer
+from minidnn.interop.preprocessing import image_rule
 from minidnn.model import engine_of
 from minidnn.network import Network
 from minidnn.serialization import atomic_write
 from minidnn.training.probabilities import missing_squash
 
-# The first opset with Gelu, and its file version. ONNX Runtime runs them from 1.17.
-OPSET, IR_VERSION = 20, 9
-MAX_BYTES = 2**31 - 1  # Of a protocol buffer.
-
 
 def export(net: Network, path: str, probabilities: bool) -> None:
-    refused = [label(layer) for layer in net.layers if kind(layer) not in EXPORTERS]
-    if refused:
-        raise ModelFileError(f"{path}: ONNX cannot express these layers: {', '.join(refused)}")
     if 4 * sum(array.size for array in net.get_weights()) > MAX_BYTES:
         raise ModelFileError(f"{path}: the weights exceed the 2 GB that one ONNX file can hold")
-    model = _Export(net).model(probabilities)
+    try:
+        model = _Export(net).model(probabilities)
+    except InexpressibleError as error:
+        raise ModelFileError(f"{path}: ONNX cannot express these layers: {error}") from None
     atomic_write(path, model.SerializeToString())
 
 
-def kind(layer: Layer | None) -> str:
-    """The built-in class that the layer is or extends, without its rank; empty for none."""
-    built_in = [getattr(layers, name) for name in layers.__all__]
-    name = next((cls.__name__ for cls in type(layer).__mro__ if cls in built_in), "")
-    return re.sub(r"\dD$", "", name)
+def kind(layer: Layer) -> str:
+    """The built-in class that computes the layer, without its rank; empty for none."""
+    for cls in type(layer).__mro__:
+        if records.built_in(cls.__name__) is cls:
+            return re.sub(r"\dD$", "", cls.__name__)
+        if "_emit" in vars(cls):
+            break
+    return ""
 
 
 class _Export:
@@ -60,10 +61,18 @@ class _Export:
         }
 
     def model(self, probabilities: bool) -> onnx.ModelProto:
-        for tensor in self.topology.nodes:
-            self._write_layer(tensor)
+        refused: dict[str, None] = {}
+        for node in self.topology.nodes:
+            try:
+                self._write_layer(node)
+            except InexpressibleError:
+                refused[label(node.layer)] = None
+                self.values[node] = Value("", node.shape, orders.last(len(node.shape)))
+        if refused:
+            raise InexpressibleError(", ".join(refused))
         results = [self._result(at, probabilities) for at in range(len(self.output_names))]
         self._name_outputs(results)
+        opsets = [onnx.helper.make_opsetid("", self.writer.finish())]
         graph = onnx.helper.make_graph(
             self.writer.nodes,
             type(self.net).__name__,
@@ -73,8 +82,8 @@ class _Export:
         )
         model = onnx.helper.make_model(
             graph,
-            opset_imports=[onnx.helper.make_opsetid("", OPSET)],
-            ir_version=IR_VERSION,
+            opset_imports=opsets,
+            ir_version=onnx.helper.find_min_ir_version_for(opsets),
             producer_name="minidnn",
             producer_version=minidnn.__version__,
         )
@@ -89,12 +98,15 @@ class _Export:
         if kind(layer) == "Flatten" and len(inputs[0].shape) > 1 and self._feeds_only_dense(tensor):
             y = flatten_in_place(writer, inputs[0])
         else:
-            y = EXPORTERS[kind(layer)](writer, layer, *inputs)
+            exporter = EXPORTERS.get(kind(layer))
+            native = exporter(writer, layer, *inputs) if exporter else None
+            y = native or from_ops(writer, Trace.of(tensor), *inputs)
         self.values[tensor] = y
 
-        built_in = getattr(layers, type(layer).__name__, None) is type(layer)
+        built_in = records.built_in(type(layer).__name__) is type(layer)
         is_plain = len(tensor.inputs) == 1 and not tensor.weights and y.features is None
-        if len(writer.nodes) > start and built_in and is_plain:
+        is_small = np.size(getattr(layer, "constant", 0)) <= records.MAX_CONSTANT_SIZE
+        if len(writer.nodes) > start and built_in and is_plain and is_small:
             config = {key: value for key, value in layer.get_config().items() if key != "pool"}
             record = records.Record(
                 layer=type(layer).__name__,
@@ -112,7 +124,7 @@ class _Export:
     def _feeds_only_dense(self, tensor: Tensor) -> bool:
         return tensor not in self.topology.outputs and all(
             kind(reader.layer) == "Dense"
-            or (kind(reader.layer) in (*UNIFORM, "ScaledTanh") and self._feeds_only_dense(reader))
+            or (Trace.of(reader).is_uniform and self._feeds_only_dense(reader))
             for reader in self.topology.readers[tensor]
         )
 
@@ -149,7 +161,15 @@ class _Export:
             records.CLASS_NAMES: self.net.class_names,
             records.LAYER_RECORDS: [sealed(record)._asdict() for record in self.records],
         }
-        written = {key: json.dumps(value) for key, value in notes.items() if value}
+        written = {
+            key: json.dumps(value, default=np.ndarray.tolist)
+            for key, value in notes.items()
+            if value
+        }
+        if credit := self.net.metadata.get(records.CREDIT):
+            written[records.CREDIT] = str(credit)
+        if rule := image_rule(self.net):
+            written[records.PREPROCESSING] = json.dumps(rule)
         if PIXEL_RANGE in self.net.metadata:
             written[PIXEL_RANGE] = json.dumps(np.asarray(self.net.metadata[PIXEL_RANGE]).tolist())
         return {records.DATA_FORMAT: self.net.data_format, **written}

@@ -19,6 +19,7 @@ from minidnn.errors import ShapeError
 from minidnn.graph.layer import Layer, Tensor
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.orders import Order
+from minidnn.layers.formulas import Arithmetic
 
 MAX_SLICES = 1024
 
@@ -123,13 +124,32 @@ def _permuted(tensor: Tensor, axes: Order) -> Tensor:
 
 
 def merged(layer: Layer, *inputs: Flow) -> Flow:
-    """Through Add or Multiply, whose inputs have one rank and broadcast."""
+    """Through an elementwise layer, whose inputs have one rank and broadcast."""
     if len({(x.order, x.shape, x.tensor.shape) for x in inputs}) == 1:
         return inputs[0]._replace(tensor=layer([x.tensor for x in inputs]))
     if len({x.rank for x in inputs}) > 1:
         raise UnsupportedError("broadcasting across the batch axis")
     order = max(inputs, key=lambda x: math.prod(x.shape)).handy_order
     return Flow.of(layer([x.arranged(order) for x in inputs]), order)
+
+
+def with_constant(x: Flow, function: str, constant: Array, reflected: bool = False) -> Flow:
+    """Through `Arithmetic`, with a fixed constant that broadcasts as ONNX's would."""
+    constant = without_batch(constant, x.rank)
+    if constant.size == 1:
+        return x.map(Arithmetic(function, float(constant.item()), reflected))
+    order = x.handy_order
+    return x.through(
+        Arithmetic(function, constant.transpose(orders.inverse(order)), reflected), order
+    )
+
+
+def without_batch(constant: Array, rank: int) -> Array:
+    """With the `rank` axes of a sample."""
+    shape = (1,) * (rank + 1 - constant.ndim) + constant.shape
+    if len(shape) > rank + 1 or shape[0] > 1:
+        raise UnsupportedError(f"a constant of shape {constant.shape}, which has a batch axis")
+    return constant.reshape(shape[1:])
 
 
 def joined(inputs: Sequence[Flow], axis: int) -> Flow:

@@ -16,6 +16,7 @@ from minidnn.arguments import MAX_ELEMENTS
 from minidnn.buffers import Array, Shape
 from minidnn.interop.onnx.flows import Flow, UnsupportedError
 from minidnn.interop.onnx.nodes import BatchDependent, Node, Operand
+from minidnn.interop.onnx.reading import widened
 
 # Pure functions whose cost is about the size of their result.
 FOLDED = {
@@ -52,7 +53,9 @@ def fold(node: Node, proto: onnx.NodeProto) -> list[Operand]:
         shapes = output_shapes(node, proto, trial)
         if any(math.prod(shape or ()) > MAX_ELEMENTS for shape in shapes):
             raise UnsupportedError(f"a constant of more than {MAX_ELEMENTS:,} elements")
-        results.append(map(np.asarray, evaluator.run(None, _constants(node, trial))))
+        results.append(
+            [widened(np.asarray(y)) for y in evaluator.run(None, _constants(node, trial))]
+        )
     return list(map(by_trial, zip(*results, strict=True)))
 
 

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from minidnn import layers
+from minidnn.buffers import Array
 from minidnn.graph.layer import Layer
-from minidnn.interop.onnx.flows import Flow, UnsupportedError, joined, merged, reshaped
-from minidnn.interop.onnx.import_spatial import reduced
+from minidnn.interop.onnx.flows import Flow, UnsupportedError, merged, with_constant, without_batch
+from minidnn.interop.onnx.import_spatial import reduced, summed
 from minidnn.interop.onnx.nodes import Node, imports
+from minidnn.layers.formulas import Arithmetic, Function
 
 SELU_ALPHA, SELU_GAMMA = 1.6732632, 1.050701
 # Exporters write float32's largest number for "no limit".
@@ -21,6 +23,9 @@ UNBOUNDED = 3e38
 ONE_LAYER: dict[str, Callable[[Node], Layer]] = {
     "Abs": lambda node: layers.LeakyReLU(-1),
     "Elu": lambda node: layers.ELU(node.attribute("alpha", 1.0)),
+    "Erf": lambda node: Function("erf"),
+    "Exp": lambda node: Function("exp"),
+    "Log": lambda node: Function("log"),
     "LeakyRelu": lambda node: layers.LeakyReLU(node.attribute("alpha", 0.01)),
     "Neg": lambda node: layers.Rescale(-1),
     "Reciprocal": lambda node: layers.Power(-1),
@@ -106,17 +111,13 @@ def _gelu(node: Node) -> Flow:
 
 @imports("Clip")
 def _clip(node: Node) -> Flow:
-    x, high = node.flow(), np.asarray(node.setting("max", 2, math.inf)).item()
-    low = min(np.asarray(node.setting("min", 1, -math.inf)).item(), high)
-    # Measuring both ways from the point nearest zero keeps small values precise.
-    pivot = min(max(low, 0), high)
-    parts = []
-    for sign, reach in ((1, high - pivot), (-1, pivot - low)):
-        if reach > 0:
-            ramp, unit = (layers.ReLU(), 1) if reach > UNBOUNDED else (layers.ReLU6(), reach / 6)
-            rising = _scaled(x, sign / unit, -sign * pivot / unit).map(ramp)
-            parts.append(_scaled(rising, sign * unit))
-    return _scaled(_plus(*parts), 1, pivot) if parts else _scaled(x, 0, pivot)
+    x, low = node.flow(), np.asarray(node.setting("min", 1, -math.inf)).item()
+    high = np.asarray(node.setting("max", 2, math.inf)).item()
+    if (low, high) == (0, 6):
+        return x.map(layers.ReLU6())
+    if low > -UNBOUNDED:
+        x = x.map(Arithmetic("at_least", low) if low else layers.ReLU())
+    return x.map(Arithmetic("at_most", high)) if high < UNBOUNDED else x
 
 
 @imports("Softmax", "LogSoftmax")
@@ -126,12 +127,12 @@ def _softmax(node: Node) -> Flow:
     axis = node.axis(node.attribute("axis", 1 if takes_later_axes else -1), x.rank)
     if takes_later_axes:
         x = x.viewed(*x.shape[:axis], math.prod(x.shape[axis:]))
-    y = x.along(axis, layers.Softmax())
-    if node.operator == "LogSoftmax":
-        # x - max(x) + log(p) for the largest probability p, where log(p) = asinh((p - 1/p) / 2).
-        p = reduced(y, [axis], "Max")
-        sinh = _plus(_scaled(p, 0.5), _scaled(p.map(layers.Power(-1)), -0.5))
-        y = _plus(x, _scaled(reduced(x, [axis], "Max"), -1), sinh.map(layers.Asinh()))
+    if node.operator == "Softmax":
+        y = x.along(axis, layers.Softmax())
+    else:
+        x = merged(Arithmetic("subtract"), x, reduced(x, [axis], "Max"))
+        total = summed(x.map(Function("exp")), [axis])
+        y = merged(Arithmetic("subtract"), x, total.map(Function("log")))
     return y.viewed(*given.shape)
 
 
@@ -153,48 +154,56 @@ def affine(node: Node, x: Flow, scale: Any, shift: Any) -> Flow:
     One number per channel is trainable, unless it comes before every layer with weights, where
     it is taken for preprocessing. Divisors, masks and all other constants are fixed.
     """
-    shape = np.broadcast_shapes(np.shape(scale), np.shape(shift))
-    padded = (1,) * (x.rank + 1 - len(shape)) + shape
-    if np.broadcast_shapes((1, *x.shape), padded) != (1, *x.shape):
-        raise UnsupportedError(
-            f"a constant of shape {shape} that samples of {x.shape} broadcast to"
-        )
-    scale, shift = (np.broadcast_to(item, padded)[0].astype(float) for item in (scale, shift))
-    varying = [axis for axis, length in enumerate(padded[1:]) if length > 1]
-    if not varying:
-        return _scaled(x, scale.item(), shift.item())
-
-    if len(varying) == 1:
-        (axis,), weights = varying, (scale.ravel(), shift.ravel())
+    factor, offset = (without_batch(np.asarray(item, float), x.rank) for item in (scale, shift))
+    shape = np.broadcast_shapes(factor.shape, offset.shape)
+    varying = [axis for axis, length in enumerate(shape) if length > 1]
+    is_finite = np.isfinite(factor).all() and np.isfinite(offset).all()
+    if is_finite and not varying:
+        return _scaled(x, factor.item(), offset.item())
+    if is_finite and len(varying) == 1 and np.broadcast_shapes(x.shape, shape) == x.shape:
+        (axis,), weights = varying, [np.broadcast_to(at, shape).ravel() for at in (factor, offset)]
         follows_weights = not node.context.learned.isdisjoint(node.inputs)
         per_channel = x.handy_order[axis] == x.rank - 1 and node.operator not in ("Div", "Where")
         if (follows_weights and per_channel) or any(at.endswith(".weight") for at in node.inputs):
             return x.along(axis, node.weighted(layers.ChannelScale(), weights))
-        if x.rank > 1:
+        if x.handy_order[axis] == x.rank - 1:
             return x.along(axis, layers.Rescale(*weights))
-    # Each cell becomes a channel, where it lies.
-    cells = np.argsort(x.cell_numbers().ravel())
-    y = layers.Rescale(*(np.broadcast_to(item, x.shape).ravel()[cells] for item in (scale, shift)))
-    return x._replace(tensor=reshaped(y(x.flat_tensor()), x.tensor.shape))
+    for function, constant, neutral in (("multiply", factor, 1), ("add", offset, 0)):
+        if (constant != neutral).any() or np.broadcast_shapes(x.shape, constant.shape) != x.shape:
+            x = with_constant(x, function, constant)
+    return x
+
+
+def _arithmetic(function: str, x: Flow | Array, y: Flow | Array) -> Flow:
+    if isinstance(x, Flow):
+        return (
+            merged(Arithmetic(function), x, y)
+            if isinstance(y, Flow)
+            else with_constant(x, function, y)
+        )
+    assert isinstance(y, Flow)
+    return with_constant(y, function, x, reflected=True)
+
+
+def _operands(node: Node) -> list[Flow | Array]:
+    return [
+        node.flow(at) if isinstance(node.operand(at), Flow) else node.constant(at)
+        for at in range(len(node.inputs))
+    ]
 
 
 @imports("Add", "Sub", "Mul", "Div")
 def _binary(node: Node) -> Flow:
-    def inverted(index: int) -> Flow:
-        layer = layers.Rescale(-1) if node.operator == "Sub" else layers.Power(-1)
-        return node.flow(index).map(layer)
-
-    adds, inverts = node.operator in ("Add", "Sub"), node.operator in ("Sub", "Div")
-    if not isinstance(node.operand(1), Flow):
-        x, constant = node.flow(0), node.constant(1).astype(float)
-        if inverts:
-            constant = -constant if adds else 1 / constant
-    else:
-        x = inverted(1) if inverts else node.flow(1)
-        if isinstance(node.operand(0), Flow):
-            return (_plus if adds else _times)(node.flow(0), x)
-        constant = node.constant(0)
-    return affine(node, x, 1, constant) if adds else affine(node, x, constant, 0)
+    (x, y), operator = _operands(node), node.operator
+    if isinstance(x, Flow) and isinstance(y, Flow) and operator in ("Add", "Mul"):
+        return _plus(x, y) if operator == "Add" else _times(x, y)
+    if isinstance(y, Flow) and operator in ("Sub", "Div"):
+        return _arithmetic("subtract" if operator == "Sub" else "divide", x, y)
+    x, constant = (x, y) if isinstance(x, Flow) else (y, x)
+    assert isinstance(x, Flow) and not isinstance(constant, Flow)
+    if operator in ("Add", "Sub"):
+        return affine(node, x, 1, constant if operator == "Add" else -constant)
+    return affine(node, x, constant if operator == "Mul" else 1 / constant.astype(float), 0)
 
 
 @imports("Sum", "Mean")
@@ -204,19 +213,19 @@ def _sum(node: Node) -> Flow:
 
 @imports("Pow")
 def _pow(node: Node) -> Flow:
-    x, exponent = node.flow(), node.constant(1)
-    if exponent.size != 1 or exponent.ndim > x.rank + 1:
-        raise UnsupportedError("more than one exponent")
-    return x.map(layers.Power(exponent.item()))
+    x, y = _operands(node)
+    if isinstance(x, Flow) and not isinstance(y, Flow) and without_batch(y, x.rank).size == 1:
+        return x.map(layers.Power(y.item()))
+    return _arithmetic("power", x, y)
 
 
 @imports("Max", "Min")
 def _extreme(node: Node) -> Flow:
-    sign, inputs = 1 if node.operator == "Max" else -1, node.flows()
-    if len({x.shape for x in inputs}) > 1:
-        raise UnsupportedError("inputs of different shapes")
-    rows = joined([_scaled(x, sign).viewed(1, math.prod(x.shape)) for x in inputs], 0)
-    return _scaled(reduced(rows, [0], "Max"), sign).viewed(*inputs[0].shape)
+    y, *others = sorted(_operands(node), key=lambda x: not isinstance(x, Flow))
+    for other in others:
+        y = _arithmetic("maximum" if node.operator == "Max" else "minimum", y, other)
+    assert isinstance(y, Flow)
+    return y
 
 
 @imports("Where")

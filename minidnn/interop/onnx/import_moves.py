@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import onnx
 
-from minidnn import arguments, layers
-from minidnn.buffers import Array
+from minidnn import arguments
+from minidnn.buffers import Shape
 from minidnn.errors import ShapeError
 from minidnn.graph.layer import Tensor
 from minidnn.interop.onnx import records
-from minidnn.interop.onnx.flows import Flow, UnsupportedError, joined, taken, zero_padded
+from minidnn.interop.onnx.flows import (
+    Flow,
+    UnsupportedError,
+    joined,
+    taken,
+    with_constant,
+    zero_padded,
+)
 from minidnn.interop.onnx.folding import by_trial
 from minidnn.interop.onnx.nodes import Node, Operand, imports
+from minidnn.interop.onnx.reading import FLOAT_TYPES
 
 MAX_COPIES = 1 << 16
 
@@ -25,14 +31,14 @@ MAX_COPIES = 1 << 16
 @imports("Shape")
 def _shape(node: Node) -> Operand:
     part = slice(node.attribute("start"), node.attribute("end"))
-    shapes = [np.array([batch, *node.flow().shape], np.int64) for batch in node.context.batches]
-    return by_trial([shape[part] for shape in shapes])
+    shapes = [node.whole_shape(node.flow(), batch) for batch in node.context.batches]
+    return by_trial([np.array(shape[part], np.int64) for shape in shapes])
 
 
 @imports("Cast")
 def _cast(node: Node) -> Flow:
     node.ignore("saturate", "round_mode")
-    if (target := node.attribute("to")) != onnx.TensorProto.FLOAT:
+    if (target := node.attribute("to")) not in FLOAT_TYPES:
         raise UnsupportedError(f"to={onnx.TensorProto.DataType.Name(target)}")
     return node.flow()
 
@@ -56,42 +62,58 @@ def _flatten(node: Node) -> Flow:
 
 
 @imports("Reshape")
-def _reshape(node: Node) -> Flow:
+def reshape(node: Node) -> Flow:
     x, keeps_zeros = node.flow(), node.attribute("allowzero")
-    size, shapes = math.prod(x.shape), set()
-    only_products = set(node.context.readers.get(node.outputs[0], [])) <= {"Gemm", "MatMul"}
-    is_free = len(set(node.context.batches)) > 1
-    for batch, sizes in node.trials(1):
-        whole = (batch, *x.shape)
-        lead, *rest = (n if n or keeps_zeros else whole[at] for at, n in enumerate(sizes))
+    options = []
+    for batch, given in node.trials(1):
+        whole = node.whole_shape(x, batch)
+        sizes = [n if n or keeps_zeros else whole[at] for at, n in enumerate(given)]
+        options.append(_readings(node, x, batch, sizes))
+        if not options[-1]:
+            raise UnsupportedError(f"a change to the batch axis, from {x.shape} to {given}")
+    if not (shared := options[0] & options[1]):
+        raise UnsupportedError("sizes that depend on the batch size")
+    node.batch_axis, shape = min(shared, key=lambda at: (abs(at[0] - node.batch_axis), at))
+    if min(shape, default=1) < 1:
+        raise ShapeError(f"cannot reshape a sample of shape {x.shape} to {given}")
+    return x.viewed(*shape)
+
+
+def _readings(node: Node, x: Flow, batch: int, sizes: list[int]) -> set[tuple[int, Shape]]:
+    """Each axis of `sizes` that can be the batch, with the shape that a sample then has."""
+    size, (lead, *rest) = math.prod(x.shape), sizes
+    if not node.batch_axis:
+        only_products = set(node.context.readers.get(node.outputs[0], [])) <= {"Gemm", "MatMul"}
+        is_free = len(set(node.context.batches)) > 1
         # Even where the batch is free, the exporter may have baked in that of its example.
         is_whole_sample = math.prod(rest) == size or (is_free and rest == [-1] and only_products)
-        if lead != batch and not (is_whole_sample and (lead == -1 or is_free)):
-            raise UnsupportedError(f"a change to the batch axis, from {x.shape} to {sizes}")
-        shapes.add(tuple(size // -math.prod(rest) if n == -1 else n for n in rest))
-    if len(shapes) > 1:
-        raise UnsupportedError("sizes that depend on the batch size")
-    shape = shapes.pop()
-    if min(shape, default=1) < 1:
-        raise ShapeError(f"cannot reshape a sample of shape {x.shape} to {sizes}")
-    return x.viewed(*shape)
+        if lead == batch or (is_whole_sample and (lead == -1 or is_free)):
+            return {(0, tuple(size // -math.prod(rest) if n == -1 else n for n in rest))}
+    sizes = [batch * size // -math.prod(sizes) if n == -1 else n for n in sizes]
+    outer = math.prod(x.shape[: node.batch_axis])
+    # A batch that is fixed at 1 moves without moving any cell.
+    return {
+        (at, (*sizes[:at], *sizes[at + 1 :]))
+        for at, length in enumerate(sizes)
+        if length == batch and (batch == 1 or math.prod(sizes[:at]) == outer)
+    }
 
 
 @imports("Squeeze")
 def _squeeze(node: Node) -> Flow:
     x, given = node.flow(), node.setting("axes", 1)
     if not given and node.context.batches[0] == 1:
-        given = [0]
+        given = [node.batch_axis]
     ones = [axis for axis, length in enumerate(x.shape) if length == 1]
-    axes = [node.axis(axis, x.rank) for axis in given] if given else ones
-    return x.viewed(*(length for axis, length in enumerate(x.shape) if axis not in axes))
+    return node.without(x, [node.axis(axis, x.rank) for axis in given] if given else ones)
 
 
 @imports("Unsqueeze")
 def _unsqueeze(node: Node) -> Flow:
     x, given = node.flow(), np.ravel(node.setting("axes", 1)).tolist()
-    shape = list(x.shape)
-    for axis in sorted(node.axis(axis, x.rank + len(given)) for axis in given):
+    shape, rank = list(x.shape), x.rank + len(given)
+    node.batch_axis = int(np.delete(np.arange(rank + 1), given)[node.batch_axis])
+    for axis in sorted(node.axis(axis, rank) for axis in given):
         shape.insert(axis, 1)
     return x.viewed(*shape)
 
@@ -102,7 +124,9 @@ def _transpose(node: Node) -> Flow:
     axes = node.attribute("perm", range(x.rank, -1, -1))
     if sorted(axes) != list(range(x.rank + 1)):
         raise ShapeError(f"perm={axes} is not an order of {x.rank + 1} axes")
-    return x.transposed([node.axis(axis, x.rank) for axis in axes[1:]])
+    y = x.transposed([node.axis(axis, x.rank) for axis in axes if axis != node.batch_axis])
+    node.batch_axis = axes.index(node.batch_axis)
+    return y
 
 
 @imports("DepthToSpace")
@@ -166,7 +190,7 @@ def _slice(node: Node) -> Flow:
     x, starts, stops = node.flow(), node.setting("starts", 1), node.setting("ends", 2)
     axes, steps = node.setting("axes", 3, range(len(starts))), node.setting("steps", 4)
     for axis, start, stop, step in zip(axes, starts, stops, steps or [1] * len(axes), strict=True):
-        if (axis, start, step) == (0, 0, 1) and stop >= 2**31 - 1:
+        if (axis, start, step) == (node.batch_axis, 0, 1) and stop >= 2**31 - 1:
             continue  # The whole batch.
         axis = node.axis(axis, x.rank)
         length = x.shape[axis]
@@ -178,6 +202,7 @@ def _slice(node: Node) -> Flow:
 def _gather(node: Node) -> Flow:
     x, cells = node.flow(), node.constant(1)
     axis = node.axis(node.attribute("axis", 0), x.rank)
+    node.batch_axis += cells.ndim - 1 if axis < node.batch_axis else 0
     return taken(x, axis, cells.ravel()).viewed(*x.shape[:axis], *cells.shape, *x.shape[axis + 1 :])
 
 
@@ -187,83 +212,28 @@ def _pad(node: Node) -> Flow:
     fill, axes = node.setting("value", 2, 0), node.setting("axes", 3, range(x.rank + 1))
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise UnsupportedError(f"mode={mode!r}")
-    if mode == "constant" and np.any(fill):
-        raise UnsupportedError(f"constant_value={fill}")
     pairs = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if before or after:
             pairs[node.axis(axis, x.rank)] = (before, after)
     arguments.check_size("Pad", "the output", tuple(np.add(x.shape, np.sum(pairs, 1)).tolist()))
     if mode == "constant":
-        return zero_padded(x, pairs)
+        return _filled(x, pairs, np.asarray(fill).item())
     x = zero_padded(x, [(min(before, 0), min(after, 0)) for before, after in pairs])
     for axis, pair in enumerate(pairs):
         x = taken(x, axis, np.pad(np.arange(x.shape[axis]), np.maximum(pair, 0), mode))
     return x
 
 
-# Where in the input each output cell `at` lies, given the scale and the two lengths.
-_COORDINATES: dict[str, Callable[..., Any]] = {
-    "asymmetric": lambda at, scale, old, new: at / scale,
-    "half_pixel": lambda at, scale, old, new: (at + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda at, scale, old, new: ((at + 0.5) / scale - 0.5) * (new > 1),
-    "align_corners": lambda at, scale, old, new: at * (old - 1) / max(new - 1, 1),
-}
-_ROUNDINGS: dict[str, Callable[[Array], Any]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-}
-
-
-@imports("Resize", "Upsample")
-def _resize(node: Node) -> Flow:
-    node.require(mode="nearest", antialias=0, keep_aspect_ratio_policy="stretch")
-    node.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")
-    x, is_early = node.flow(), node.context.opset < 11
-    coordinates = node.attribute(
-        "coordinate_transformation_mode", "asymmetric" if is_early else "half_pixel"
-    )
-    rounding = node.attribute("nearest_mode", "floor" if is_early else "round_prefer_floor")
-    if coordinates not in _COORDINATES:
-        raise UnsupportedError(f"coordinate_transformation_mode={coordinates!r}")
-    sources = {}
-    for axis, (scale, new) in _resized_axes(node, x).items():
-        old = x.shape[axis]
-        if is_early and scale < 1:
-            raise UnsupportedError("shrinking before opset 11")
-        arguments.check_size(node.operator, "an axis", (new,))
-        places = _COORDINATES[coordinates](np.arange(new, dtype=np.float32), scale, old, new)
-        sources[axis] = np.clip(_ROUNDINGS[rounding](places), 0, old - 1).astype(np.int64)
-    return _resampled(x, sources)
-
-
-def _resized_axes(node: Node, x: Flow) -> dict[int, tuple[np.float32, int]]:
-    """The scale and the new length of each axis that changes."""
-    axes = node.attribute("axes", range(x.rank + 1))
-    scales = node.setting("scales", 1 if node.context.opset < 11 else 2)
-    resized = {}
-    for batch, given in [(1, scales)] if scales else node.trials(3):
-        for axis, number in zip(axes, given, strict=True):
-            old = (batch, *x.shape)[axis]
-            scale = np.float32(number if scales else number / old)
-            if scale != 1:
-                resized[node.axis(axis, x.rank)] = scale, int(old * scale if scales else number)
-    return resized
-
-
-def _resampled(x: Flow, sources: dict[int, Array]) -> Flow:
-    factors = [len(sources[at]) // old if at in sources else 1 for at, old in enumerate(x.shape)]
-    repeats = all(
-        np.array_equal(cells, np.arange(x.shape[axis]).repeat(factors[axis]))
-        for axis, cells in sources.items()
-    )
-    if sources and repeats and factors[0] == 1 and x.rank <= 4:
-        kinds = {2: layers.AvgUnpool1D, 3: layers.Upsample2D, 4: layers.AvgUnpool3D}
-        return x.spatial(kinds[x.rank](factors[1:]))
-    for axis, cells in sources.items():
-        x = taken(x, axis, cells)
+def _filled(x: Flow, pairs: list[tuple[int, int]], fill: float) -> Flow:
+    """Each axis gets zeros, and the fill is added to them."""
+    if not fill:
+        return zero_padded(x, pairs)
+    for axis, pair in enumerate(pairs):
+        x = zero_padded(x, [pair if at == axis else (0, 0) for at in range(x.rank)])
+        cells = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.rank - axis - 1))
+        is_new = (cells < pair[0]) | (cells >= x.shape[axis] - pair[1])
+        x = with_constant(x, "add", np.where(is_new, fill, 0)) if is_new.any() else x
     return x
 
 
@@ -271,7 +241,8 @@ def _resampled(x: Flow, sources: dict[int, Array]) -> Flow:
 def _recorded(node: Node) -> Flow:
     record = records.Record(**json.loads(node.attribute("record")))
     x, *pooled = node.flows()
-    kind = getattr(layers, arguments.choice("a record", "layer", record.layer, layers.__all__))
+    if (kind := records.built_in(record.layer)) is None:
+        raise UnsupportedError(f"the layer {record.layer!r}")
     layer = kind(*(flow.tensor.layer for flow in pooled), **record.config)
     node.context.names[layer] = str(record.name)
     shape = pooled[0].tensor.inputs[0].shape if pooled else None

@@ -1,4 +1,4 @@
-"""Importing convolution, matrix products, pooling, reductions and normalisation."""
+"""Importing convolution, matrix products, pooling and reductions."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from minidnn.buffers import Array, Shape
 from minidnn.errors import ShapeError
 from minidnn.graph.layer import Layer, Tensor
 from minidnn.interop.onnx import orders
-from minidnn.interop.onnx.flows import Flow, UnsupportedError, merged, taken, zero_padded
+from minidnn.interop.onnx.flows import Flow, UnsupportedError, taken, without_batch, zero_padded
 from minidnn.interop.onnx.nodes import Argmax, Node, Operand, imports
 from minidnn.ir.tables import Sliding
+from minidnn.layers.formulas import MatMul
 from minidnn.layers.windows import slidings
 
 
@@ -62,10 +63,10 @@ def window(node: Node, x: Flow, kernel: Sequence[int]) -> dict[str, Any]:
 
 
 def _convolved(node: Node, x: Flow, layer: Layer, kernel: Array, bias: list[Array]) -> Flow:
-    return _with_weights(node, x, layer, [np.moveaxis(kernel, (0, 1), (-1, -2)), *bias])
+    return with_weights(node, x, layer, [np.moveaxis(kernel, (0, 1), (-1, -2)), *bias])
 
 
-def _with_weights(node: Node, x: Flow, layer: Layer, weights: list[Array]) -> Flow:
+def with_weights(node: Node, x: Flow, layer: Layer, weights: list[Array]) -> Flow:
     needed = [weight.shape for weight in layer._weights((*x.shape[1:], x.shape[0]))]
     if needed != [array.shape for array in weights]:
         found = ", ".join(str(array.shape) for array in node.constants(1))
@@ -90,10 +91,9 @@ def _conv_transpose(node: Node) -> Flow:
     fits_layer = all(axis.before >= 0 and axis.after > -axis.stride for axis in axes)
     if len(axes) > 2 or not fits_layer:
         return _as_plain_conv(node, x, axes, kernel, bias)
-    if is_signal := len(axes) == 1:
-        axes.insert(0, Sliding(1, 1))
-        x, kernel = x.viewed(x.shape[0], 1, x.shape[1]), kernel[:, :, None]
-    layer = layers.ConvTranspose2D(
+    layer = _ranked(
+        "ConvTranspose",
+        len(axes),
         kernel.shape[1] * groups,
         kernel.shape[2:],
         stride=[axis.stride for axis in axes],
@@ -103,8 +103,7 @@ def _conv_transpose(node: Node) -> Flow:
         dilation=[axis.dilation for axis in axes],
         groups=groups,
     )
-    y = _convolved(node, x, layer, kernel, bias)
-    return y.viewed(*y.shape[::2]) if is_signal else y
+    return _convolved(node, x, layer, kernel, bias)
 
 
 def _cropped_axes(node: Node, x: Flow, kernel: Shape) -> list[Sliding]:
@@ -155,7 +154,23 @@ def _gemm(node: Node) -> Flow:
 
 @imports("MatMul")
 def _matmul(node: Node) -> Flow:
-    return dense(node, node.flow(), node.constant(1))
+    """Both operands' last two axes must be a sample's, unless one is a matrix of weights."""
+    left, right = node.operand(0), node.operand(1)
+    is_reflected = not isinstance(left, Flow)
+    x = node.flow(int(is_reflected))
+    order = orders.last(x.rank)
+    if isinstance(left, Flow) and isinstance(right, Flow):
+        if not left.rank == right.rank >= 2:
+            raise UnsupportedError("work along the batch axis")
+        return Flow.of(MatMul()([left.arranged(order), right.arranged(order)]), order)
+    constant = node.constant(1 - is_reflected)
+    if not is_reflected and constant.ndim <= 2:
+        y = dense(node, x, constant.reshape(len(constant), -1))
+        return y if constant.ndim == 2 else node.without(y, [x.rank - 1])
+    if x.rank < 2 or node.batch_axis:
+        raise UnsupportedError("work along the batch axis")
+    y = x.through(MatMul(without_batch(constant, x.rank), is_reflected), order)
+    return y if constant.ndim > 1 else node.without(y, [x.rank - 2])
 
 
 def dense(node: Node, x: Flow, kernel: Array, bias: Array | None = None) -> Flow:
@@ -257,44 +272,21 @@ def reduced(x: Flow, axes: Sequence[int], kind: str) -> Flow:
     return Flow(_ranked(f"Global{kind}Pool", len(tensor.shape) - 1)(tensor), (0,), shape)
 
 
+def summed(x: Flow, axes: Sequence[int]) -> Flow:
+    return reduced(x, axes, "Avg").map(layers.Rescale(math.prod(x.shape[axis] for axis in axes)))
+
+
 @imports("ReduceMean", "ReduceMax", "ReduceSum", "ReduceL2")
 def _reduce(node: Node) -> Flow:
     x, given = node.flow(), node.setting("axes", 1)
     may_do_nothing = node.attribute("noop_with_empty_axes")
-    axes = sorted({node.axis(axis, x.rank) for axis in given or ([] if may_do_nothing else [0])})
-    if node.operator == "ReduceL2":
-        x = x.map(layers.Power(2))
-    y = reduced(x, axes, "Max" if node.operator == "ReduceMax" else "Avg")
-    if node.operator in ("ReduceSum", "ReduceL2"):
-        y = y.map(layers.Rescale(math.prod(x.shape) // math.prod(y.shape)))
-    if node.operator == "ReduceL2":
-        y = y.map(layers.Power(0.5))
-    kept = (length for axis, length in enumerate(x.shape) if axis not in axes)
-    return y if node.attribute("keepdims", 1) else y.viewed(*kept)
-
-
-# Normalising.
-
-
-@imports("BatchNormalization")
-def _batch_norm(node: Node) -> Flow:
-    node.require(training_mode=0, spatial=1)
-    if any(node.outputs[1:]):
-        raise UnsupportedError("the outputs of training mode")
-    momentum = round(1 - node.attribute("momentum", 0.9), 7)
-    layer = layers.BatchNorm(momentum, node.attribute("epsilon", 1e-5))
-    return _with_weights(node, node.flow(), layer, node.constants(1))
-
-
-@imports("LRN")
-def _lrn(node: Node) -> Flow:
-    x, size = node.flow(), node.attribute("size")
-    alpha, beta = node.attribute("alpha", 1e-4), node.attribute("beta", 0.75)
-    bias = node.attribute("bias", 1.0)
-    if size % 2:
-        return x.spatial(layers.LocalResponseNorm(size, alpha, beta, bias))
-    # An even window has its odd channel after the centre in ONNX, and before it in our layer.
-    mean = layers.AvgPool1D(size, 1, [(size // 2 - 1, size // 2)], count_include_pad=True)
-    squares = x.map(layers.Power(2)).viewed(x.shape[0], math.prod(x.shape[1:]))
-    means = squares.through(mean, (0, 1)).viewed(*x.shape)
-    return merged(layers.Multiply(), x, means.map(layers.Rescale(alpha, bias), layers.Power(-beta)))
+    axes = sorted(
+        {node.axis(axis, x.rank) for axis in given or ([] if may_do_nothing else [node.batch_axis])}
+    )
+    if node.operator in ("ReduceMean", "ReduceMax"):
+        y = reduced(x, axes, "Max" if node.operator == "ReduceMax" else "Avg")
+    elif node.operator == "ReduceSum":
+        y = summed(x, axes)
+    else:
+        y = summed(x.map(layers.Power(2)), axes).map(layers.Power(0.5))
+    return y if node.attribute("keepdims", 1) else node.without(y, axes)

@@ -18,7 +18,7 @@ from minidnn.graph.topology import DATA_FORMATS, Topology
 from minidnn.interop.onnx import orders, records
 from minidnn.interop.onnx.flows import Flow
 from minidnn.interop.onnx.nodes import Context
-from minidnn.interop.onnx.reading import Source
+from minidnn.interop.onnx.reading import FLOAT_TYPES, Source
 from minidnn.interop.onnx.translation import Translation
 from minidnn.model import names_fit
 from minidnn.network import Graph, Network
@@ -35,7 +35,7 @@ def load(path: str, backend: str | Backend, data_format: str | None, input_shape
     graph = source.model.graph
     declared = _declared_inputs(source)
     layout = source.notes.get(records.DATA_FORMAT, "")
-    layout = layout if layout in DATA_FORMATS else _guess_layout(graph, declared[0])
+    layout = layout if layout in DATA_FORMATS else _guess_layout(source, declared[0])
     data_format = data_format or layout
     shapes = _input_shapes(source, declared, layout, data_format, input_shape)
 
@@ -74,9 +74,11 @@ def _declared_inputs(source: Source) -> list[onnx.ValueInfoProto]:
     for item in inputs:
         kind = item.type.tensor_type.elem_type
         is_cast = all(node.op_type == "Cast" for node in graph.node if item.name in node.input)
-        if kind != _TYPES.FLOAT and not (kind in _PIXEL_TYPES and is_cast):
+        if kind not in FLOAT_TYPES and not (kind in _PIXEL_TYPES and is_cast):
             found = _TYPES.DataType.Name(kind).lower() if kind in _TYPES.DataType.values() else kind
-            raise source.error(f"the input {item.name!r} must hold float32, but holds {found}")
+            raise source.error(
+                f"the input {item.name!r} must hold float32 or float16, but holds {found}"
+            )
     return inputs
 
 
@@ -85,17 +87,17 @@ def _sizes(item: onnx.ValueInfoProto) -> list[int]:
     return [max(size.dim_value, 0) for size in item.type.tensor_type.shape.dim] or [0]
 
 
-def _guess_layout(graph: onnx.GraphProto, item: onnx.ValueInfoProto) -> str:
+def _guess_layout(source: Source, item: onnx.ValueInfoProto) -> str:
     """Which axis of the input holds channels, by the first node that shows it or by its size.
 
     A wrong guess costs a Permute and misleads `data_format=`, but never changes the function.
     """
-    sample, reached = _sizes(item)[1:], {item.name}
+    graph, sample, reached = source.model.graph, _sizes(item)[1:], {item.name}
     to_first = [0, len(sample), *range(1, len(sample))]
     if len(sample) == 1:
         is_spatial = any(len(_sizes(output)) > 2 for output in graph.output)
         return "channels_first" if is_spatial else "channels_last"
-    for node in graph.node:
+    for node in source.needed(graph.node, [output.name for output in graph.output]):
         if reached.isdisjoint(node.input) or node.op_type == "Shape":
             continue
         if node.op_type in ("Flatten", "Reshape", "Squeeze", "Unsqueeze"):
@@ -175,6 +177,8 @@ def _read_notes(source: Source, net: Network) -> None:
         except (ValueError, RecursionError):
             return ""
 
+    if records.CREDIT in source.notes:
+        net.metadata[records.CREDIT] = source.notes[records.CREDIT]
     names, pixels = note(records.CLASS_NAMES), note(PIXEL_RANGE)
     if isinstance(names, list) and names_fit(net, names):
         net.class_names = names

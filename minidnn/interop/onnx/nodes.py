@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from minidnn.buffers import Array
+from minidnn.buffers import Array, Shape
 from minidnn.graph.layer import Layer, Tensor
 from minidnn.interop.onnx.flows import Flow, UnsupportedError
 
@@ -25,7 +25,14 @@ class Argmax(NamedTuple):
     pooled: Tensor
 
 
-Operand = Flow | Array | BatchDependent | Argmax
+class Displaced(NamedTuple):
+    """A value whose batch is not its first axis. See `batch_axis`."""
+
+    flow: Flow
+    batch_axis: int
+
+
+Operand = Flow | Displaced | Array | BatchDependent | Argmax
 Importer = Callable[["Node"], Operand | list[Operand]]
 IMPORTERS: dict[str, Importer] = {}
 _Importer = TypeVar("_Importer", bound=Importer)
@@ -65,6 +72,8 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
     # An attribute that no importer asks for might change the result, so it is refused.
     unread: set[str] = field(default_factory=set)
+    # Of the inputs, until the importer moves it to that of the results.
+    batch_axis: int = 0
 
     def attribute(self, name: str, default: Any = None) -> Any:
         self.unread.discard(name)
@@ -82,7 +91,8 @@ class Node:
 
     def operand(self, index: int) -> Operand | None:
         given = index < len(self.inputs) and self.inputs[index]
-        return self.context.values[given] if given else None
+        value = self.context.values[given] if given else None
+        return value.flow if isinstance(value, Displaced) else value
 
     def flow(self, index: int = 0) -> Flow:
         value = self.operand(index)
@@ -124,9 +134,18 @@ class Node:
         """An ONNX axis as an axis of a sample, which has `rank` of them."""
         if not -rank - 1 <= axis <= rank:
             raise ValueError(f"axis {axis} is not one of {rank + 1} axes")
-        if axis % (rank + 1) == 0:
+        axis %= rank + 1
+        if axis == self.batch_axis:
             raise UnsupportedError("work along the batch axis")
-        return axis % (rank + 1) - 1
+        return axis - 1 if axis > self.batch_axis else axis
+
+    def whole_shape(self, x: Flow, batch: int) -> Shape:
+        return (*x.shape[: self.batch_axis], batch, *x.shape[self.batch_axis :])
+
+    def without(self, x: Flow, axes: Sequence[int]) -> Flow:
+        """The result, if it lacks these axes of length 1."""
+        self.batch_axis -= sum(axis < self.batch_axis for axis in set(axes))
+        return x.viewed(*(length for axis, length in enumerate(x.shape) if axis not in axes))
 
     def weighted(self, layer: Layer, weights: Sequence[Array]) -> Layer:
         """Give a layer its weights, or return the equal layer that has the same constants.

@@ -14,13 +14,17 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from minidnn.graph.layer import LAYERS
 from minidnn.interop.onnx.orders import Order
 
 CLASS_NAMES = "class_names"
+CREDIT = "credit"  # For pretrained weights. A network's metadata has the same key.
 DATA_FORMAT = "data_format"
+PREPROCESSING = "preprocessing"
 LAYER_RECORDS = "minidnn_layers"
 # The operator that stands for a recorded run of nodes during import. It is never written.
 RECORDED = "minidnn.RecordedLayer"
+MAX_CONSTANT_SIZE = 4096  # A layer with a larger constant gets no record, which would repeat it.
 
 
 class Record(NamedTuple):
@@ -33,6 +37,12 @@ class Record(NamedTuple):
     start: int
     stop: int
     checksum: int
+
+
+def built_in(name: str) -> type | None:
+    """The layer of ours that has this class name, whatever users have registered."""
+    cls = LAYERS.get(f"nn.{name}") or LAYERS.get(name)
+    return cls if cls and cls.__module__.startswith("minidnn.") else None
 
 
 def checksum(nodes: Sequence[onnx.NodeProto], constants: Mapping[str, onnx.TensorProto]) -> int:

@@ -9,13 +9,21 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-import minidnn.interop.onnx.import_moves  # noqa: F401 (it registers its importers)
+import minidnn.interop.onnx.resizing  # noqa: F401 (it registers its importers)
 from minidnn.errors import ModelFileError
 from minidnn.graph.layer import Input
-from minidnn.interop.onnx import folding, matching, orders, patterns, patterns_indexing
+from minidnn.interop.onnx import (
+    batch_axis,
+    folding,
+    import_norms,
+    matching,
+    orders,
+    patterns,
+    patterns_indexing,
+)
 from minidnn.interop.onnx.flows import Flow, UnsupportedError
-from minidnn.interop.onnx.nodes import IMPORTERS, Context, Node, Operand
-from minidnn.interop.onnx.reading import DEFAULT_DOMAINS, Source
+from minidnn.interop.onnx.nodes import IMPORTERS, Context, Displaced, Node, Operand
+from minidnn.interop.onnx.reading import DEFAULT_DOMAINS, Source, reads
 
 # What importers, NumPy and the onnx package raise for a node that makes no sense.
 MALFORMED = (
@@ -30,7 +38,7 @@ MALFORMED = (
     onnx.defs.SchemaError,
     onnx.shape_inference.InferenceError,
 )
-_RULES = patterns.RULES + patterns_indexing.RULES
+_RULES = import_norms.RULES + patterns.RULES + patterns_indexing.RULES
 _CONSTANT_TYPES = {"value": None, "value_float": "f4", "value_floats": "f4"}
 _CONSTANT_TYPES |= {"value_int": "i8", "value_ints": "i8"}
 
@@ -52,7 +60,13 @@ class Translation:
         outputs = [output.name for output in graph.output]
         with np.errstate(all="ignore"):
             self._walk(graph, nodes, outputs)
-        self._report(self._problems_of(outputs))
+        problems = self._problems_of(outputs)
+        for name in outputs:
+            if isinstance(value := self.context.values.get(name), Displaced):
+                operator = self.context.producers[name].operator
+                text = f"{operator} with the batch on axis {value.batch_axis} of an output"
+                problems[Problem(text, name, is_unsupported=True)] = None
+        self._report(problems)
         return list(map(self._output, outputs))
 
     def _output(self, name: str) -> Flow:
@@ -65,12 +79,12 @@ class Translation:
     def _walk(
         self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], outputs: list[str]
     ) -> None:
-        context, nodes = self.context, _needed(nodes, outputs)
+        context, nodes = self.context, self.source.needed(nodes, outputs)
         context.values.update({item.name: self.source.array(item) for item in graph.initializer})
         for name in outputs:
             context.readers.setdefault(name, []).append("")
         for proto in nodes:
-            for name in _reads(proto):
+            for name in reads(proto):
                 context.readers.setdefault(name, []).append(proto.op_type)
         for proto in nodes:
             self._import(proto)
@@ -83,9 +97,7 @@ class Translation:
         label = proto.name or node.outputs[0]
         for name in filter(None, node.inputs):
             if name not in context.values and name not in self.problems:
-                raise self.source.error(
-                    f"node {label!r} reads {name!r}, which no node before makes"
-                )
+                raise self.source.error(f"node {label!r} reads {name!r}, which no node makes")
         context.producers.update(dict.fromkeys(node.outputs, node))
 
         results: list[Operand] = []
@@ -134,6 +146,7 @@ class Translation:
             return folding.fold(node, proto)
         if operator not in IMPORTERS:
             raise UnsupportedError
+        batch_axis.locate(node)
         result = IMPORTERS[operator](node)
         if node.unread:
             raise UnsupportedError(f"the attribute {', '.join(sorted(node.unread))}")
@@ -141,7 +154,7 @@ class Translation:
         for flow in results:
             if isinstance(flow, Flow):
                 _ = flow.tensor.shape  # Inferred now, so that an error names this node.
-        return results
+        return [batch_axis.placed(node, result) for result in results]
 
     def _branch(self, node: Node, problems: dict[Problem, None]) -> list[Operand]:
         """PyTorch writes an If around an axis that it squeezes, and shapes decide it."""
@@ -181,18 +194,3 @@ class Translation:
             parts += [f"{heading}: {'; '.join(items)}"] if items else []
         if parts:
             raise self.source.error(". And ".join(parts))
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and what its subgraphs read."""
-    inner = (inner for attribute in node.attribute for inner in attribute.g.node)
-    return [*filter(None, node.input), *(name for item in inner for name in _reads(item))]
-
-
-def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    wanted, needed = set(outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.output):
-            wanted.update(_reads(node))
-            needed.append(node)
-    return needed[::-1]
