@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import random_programs as programs
 from support.onnx_cases import IMAGE, build
 from support.onnx_models import assert_same, normal, onnx, operators, run_onnx
 
@@ -91,6 +92,39 @@ def test_ops(name, data_format, tmp_path):
     onnx.checker.check_model(path, full_check=True)
     x = normal(3, *net.input_shape)
     assert_same(run_onnx(path, x), net.predict(x))
+
+
+class RandomOps(programs.RandomProgram):
+    """Forward only, on a layer's tape."""
+
+    def __init__(self, seed, tape, x):
+        self.rng, self.tape = np.random.default_rng(seed), tape
+        self.arena = tape.constant(normal(programs.WEIGHTS))
+        self.values = [tape.map("tanh", x)]
+
+
+STEPS = [
+    *(programs.strided_read, programs.shift, programs.overlapping_pastes, programs.in_place),
+    *(programs.overwrite_a_part, programs.overwrite_any, programs.activation, programs.product),
+    *(programs.weighted, programs.copied_weights, programs.reduced_weights),
+    *(programs.arithmetic, programs.largest),
+]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs(seed, tmp_path):
+    def emit(tape, x, gain):
+        program = RandomOps(seed, tape, x)
+        for step in program.rng.choice(STEPS, 4):
+            program.values.append(step(program, program.pick()).reshape(*x.shape))
+        return tape.binary("add", *program.values[-2:])
+
+    data_format = ["channels_last", "channels_first"][seed % 2]
+    net = build(programs.SHAPE, Composed(emit, programs.SHAPE), data_format)
+    nn.to_onnx(net, tmp_path / "model.onnx")
+    x = normal(3, *net.input_shape)
+    assert_same(run_onnx(tmp_path / "model.onnx", x), net.predict(x))
+    assert_same(nn.from_onnx(tmp_path / "model.onnx", "numpy").predict(x), net.predict(x))
 
 
 def test_arithmetic_between_convolutions_adds_no_transpose(tmp_path):

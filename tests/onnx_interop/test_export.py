@@ -156,6 +156,21 @@ def test_a_classifier_comes_back_as_it_was(shape, data_format, transposes, path)
     assert json.loads(notes(path)["class_names"]) == net.class_names
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        nn.Flatten,
+        lambda: nn.Permute((1,)),
+        lambda: nn.Rescale(2),
+        lambda: nn.GaussianNoise(1),
+        nn.GELU,
+    ],
+)
+def test_features_keep_their_places_between_flatten_and_dense(between, path):
+    layers = [nn.Conv2D(3, 2), nn.Flatten(), between(), nn.Dense(2)]
+    check_both_ways(nn.Sequential(layers, IMAGE, "numpy"), path)
+
+
 @pytest.mark.parametrize("batch", [0, 1, 5])
 def test_the_batch_size_is_free(batch, path):
     check_both_ways(classifier((9, 8, 1)), path, batch)

@@ -106,7 +106,8 @@ class _Export:
         built_in = records.built_in(type(layer).__name__) is type(layer)
         is_plain = len(tensor.inputs) == 1 and not tensor.weights and y.features is None
         is_small = np.size(getattr(layer, "constant", 0)) <= records.MAX_CONSTANT_SIZE
-        if len(writer.nodes) > start and built_in and is_plain and is_small:
+        ends_run = len(writer.nodes) > start and y.name in writer.nodes[-1].output
+        if ends_run and built_in and is_plain and is_small:
             config = {key: value for key, value in layer.get_config().items() if key != "pool"}
             record = records.Record(
                 layer=type(layer).__name__,
@@ -122,9 +123,13 @@ class _Export:
             self.records.append(record)
 
     def _feeds_only_dense(self, tensor: Tensor) -> bool:
+        def passes_it_on(reader: Node) -> bool:
+            name = kind(reader.layer)
+            return name == "Dropout" or (name not in EXPORTERS and Trace.of(reader).is_uniform)
+
         return tensor not in self.topology.outputs and all(
             kind(reader.layer) == "Dense"
-            or (Trace.of(reader).is_uniform and self._feeds_only_dense(reader))
+            or (passes_it_on(reader) and self._feeds_only_dense(reader))
             for reader in self.topology.readers[tensor]
         )
 
