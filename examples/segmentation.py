@@ -1,6 +1,6 @@
-"""Label every pixel with a small SegNet (Badrinarayanan et al., 2015).
+"""Label every pixel with a small U-Net (Ronneberger et al., 2015), trained with a Dice loss.
 
-The decoder enlarges by max unpooling: each value goes back to where its pool found the maximum.
+The decoder enlarges bilinearly, and joins the encoder's features of the same size.
 The images are drawn here: a disc, a square and a diamond of random brightness, under noise.
 """
 
@@ -27,40 +27,43 @@ def draw_shapes(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.nd
     return (images + rng.normal(0, 0.05, images.shape))[..., None], labels
 
 
-def block(filters: int) -> list[nn.Layer]:
-    return [nn.Conv2D(filters, 3, padding="same", use_bias=False), nn.BatchNorm(), nn.ReLU()]
+def block(x, filters: int):
+    for _ in range(2):
+        x = nn.Conv2D(filters, 3, padding="same", use_bias=False)(x)
+        x = nn.ReLU()(nn.GroupNorm(4)(x))
+    return x
 
 
-def segnet(backend: str) -> nn.Network:
-    outer, inner = nn.MaxPool2D(2), nn.MaxPool2D(2)
-    encoder = [*block(16), outer, *block(32), inner, *block(32)]
-    decoder = [*block(32), nn.MaxUnpool2D(inner), *block(16), nn.MaxUnpool2D(outer), *block(16)]
-    classifier = nn.Conv2D(len(CLASSES), 3, padding="same")
-    return nn.Sequential([*encoder, *decoder, classifier], (SIDE, SIDE, 1), backend)
+def unet(backend: str) -> nn.Network:
+    image = nn.Input((SIDE, SIDE, 1))
+    x, skips = image, []
+    for filters in (8, 16):
+        skips.append(block(x, filters))
+        x = nn.MaxPool2D(2)(skips[-1])
+    x = block(x, 32)
+    for skip in reversed(skips):
+        x = block(nn.Concat()([skip, nn.Resize(skip.shape[:2])(x)]), skip.shape[-1])
+    return nn.Graph(image, nn.Conv2D(len(CLASSES), 1)(x), backend)
 
 
 def main() -> None:
     options = command_line(__doc__).parse_args()
-    batches, epochs = (16, 6) if options.tiny else (192, 8)
+    batches, epochs = (32, 6) if options.tiny else (192, 8)
     rng = np.random.default_rng(0)
     x, y = draw_shapes(batches * BATCH_SIZE, rng)
     x_test, y_test = draw_shapes(len(x) // 8, rng)
 
-    net = segnet(options.backend)
-    net.compile(nn.AdamW(nn.OneCycle(2e-2, batches * epochs)), nn.SoftmaxCrossEntropy())
+    net = unet(options.backend)
+    # Dice counts a small class as much as the background, and cross-entropy steadies the start.
+    loss = nn.Dice() + 0.5 * nn.SoftmaxCrossEntropy()
+    net.compile(nn.AdamW(nn.OneCycle(2e-2, batches * epochs)), loss, metrics=["iou"])
     net.fit(x, y, epochs=epochs, batch_size=BATCH_SIZE)
 
-    found = net.predict(x_test).argmax(axis=-1)
     symbols = np.array(list(".o#x"))
     print("The first test image, as drawn and as found:")
-    for truth, guess in zip(y_test[0], found[0], strict=True):
+    for truth, guess in zip(y_test[0], net.predict(x_test[:1])[0].argmax(axis=-1), strict=True):
         print("".join(symbols[truth]), "  ", "".join(symbols[guess]))
-    overlaps = []
-    for label, name in enumerate(CLASSES):
-        drawn, predicted = y_test == label, found == label
-        overlaps.append((drawn & predicted).sum() / (drawn | predicted).sum())
-        print(f"{name}: {overlaps[-1]:.3f}")
-    print(f"Mean intersection over union: {np.mean(overlaps):.3f}")
+    print(f"Mean intersection over union: {net.evaluate(x_test, y_test)['iou']:.3f}")
 
 
 if __name__ == "__main__":

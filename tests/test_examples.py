@@ -25,12 +25,17 @@ FIGURES = {
     "resnet8": LEARNS,
     "save_and_load": {**LEARNS, r"Largest difference between \w+ and numpy": (0, 1e-4)},
     # Calling everything background scores about 0.2.
-    "segmentation": {"Mean intersection over union": (0.25, 1)},
+    "segmentation": {"Mean intersection over union": (0.7, 1)},
     "signal_regression": {
         "Mean error of always guessing the average": (7, math.inf),
         "Mean error on test signals": (0, 4.5),
     },
     "train_lenet": LEARNS,
+    "vae": {
+        "Pixel error of the average image": (0.2, 1),
+        "Pixel error of reconstructions": (0, 0.13),
+        "Nats in a code": (3, 30),
+    },
 }
 TEXTS = {
     "compare_backends": [r"^numpy +\d", r"^avx +(\d|is not usable: \w)", r"^cupy +(\d|is not us)"],
