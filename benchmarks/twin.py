@@ -48,6 +48,8 @@ def twin(net: nn.Network, channels_last: bool) -> torch.nn.Module:
         x, *more = (nodes[tensor] for tensor in _inputs(layer))
         if isinstance(layer, nn.Add):
             node = graph.call_function(operator.add, (x, *more))
+        elif isinstance(layer, nn.Concat):
+            node = graph.call_function(torch.cat, ([x, *more], 1))
         elif isinstance(layer, nn.Rescale):
             node = graph.call_function(torch.mul, (x, layer.scale))
             if layer.offset:
@@ -93,6 +95,11 @@ def _module(layer: Any, in_place: bool) -> torch.nn.Module:
         case "BatchNorm":
             module = make(layer.input.shape[-1], layer.eps, layer.momentum)
             _load(module, layer.get_weights())
+        case "GroupNorm":
+            module = torch.nn.GroupNorm(layer.groups, layer.input.shape[-1], layer.eps)
+            _load(module, layer.get_weights())
+        case "Resize":
+            module = torch.nn.Upsample(layer.size, None, layer.mode, layer.align_corners)
         case "MaxPool":
             module = make(*_window(layer))
         case "AvgPool":

@@ -159,9 +159,28 @@ def _strided() -> list[Step]:
     return [*steps, nn.Flatten()]
 
 
+def _unet() -> list[Step]:
+    """Three levels, with group norm and bilinear upsampling."""
+
+    def block(x: Tensor, filters: int) -> Tensor:
+        for _ in range(2):
+            x = _chain(x, [nn.Conv2D(filters, 3, 1, 1, use_bias=False), nn.GroupNorm(8), nn.ReLU()])
+        return x
+
+    def level(x: Tensor, filters: int = 16) -> Tensor:
+        skip = block(x, filters)
+        if filters == 64:
+            return skip
+        deeper = nn.Resize(skip.shape[:2])(level(nn.MaxPool2D(2)(skip), 2 * filters))
+        return block(nn.Concat()([skip, deeper]), filters)
+
+    return [level]
+
+
 class Workload(NamedTuple):
     input_shape: Shape
-    body: Callable[[], list[Step]]  # All but the last Dense.
+    body: Callable[[], list[Step]]  # All but the layer that gives the logits.
+    labels_pixels: bool = False
 
 
 NETWORKS = {
@@ -178,6 +197,7 @@ NETWORKS = {
     "mobilenet": Workload((48, 48, 3), _mobilenet),
     "tanh": Workload((33, 33, 3), _tanh),
     "strided": Workload((40, 40, 3), _strided),
+    "unet": Workload((64, 64, 3), _unet, labels_pixels=True),
 }
 SMALL = ("lenet", "convnet", "cifar", "resnet8", "dscnn")  # For the slower sections.
 
@@ -201,7 +221,10 @@ POOLINGS = {
 def network(name: str, backend: str, input_shape: Shape | None = None) -> nn.Network:
     """Compiled, and with the same weights in every process."""
     workload = NETWORKS[name]
-    steps = [*workload.body(), nn.Dense(CLASSES)]
+    steps = [
+        *workload.body(),
+        nn.Conv2D(CLASSES, 1) if workload.labels_pixels else nn.Dense(CLASSES),
+    ]
     net = _compiled(input_shape or workload.input_shape, steps, backend)
     # Biases and statistics leave 0 and 1, or a copy that forgot them would give the same outputs.
     rng, weights = np.random.default_rng(0), net.get_weights()
@@ -252,6 +275,13 @@ def pooling_network(name: str, backend: str) -> nn.Network:
 def random_data(sample_shape: Shape, count: int) -> tuple[Array, Array]:
     rng = np.random.default_rng(0)
     return rng.standard_normal((count, *sample_shape), np.float32), rng.integers(0, CLASSES, count)
+
+
+def training_data(name: str, count: int, input_shape: Shape | None = None) -> tuple[Array, Array]:
+    x, y = random_data(input_shape or NETWORKS[name].input_shape, count)
+    if NETWORKS[name].labels_pixels:
+        y = np.random.default_rng(0).integers(0, CLASSES, x.shape[:-1])
+    return x, y
 
 
 def flops_per_sample(name: str, training: bool) -> int:

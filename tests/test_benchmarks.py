@@ -41,10 +41,11 @@ def test_twins_compute_the_same_outputs_and_gradients(module, channels_last):
         model = twins.twin(net, channels_last).eval()
         theirs = twins.to_torch(x, channels_last).requires_grad_()
         scores = model(theirs)
-        np.testing.assert_allclose(net.forward(x), scores.detach(), atol=1e-4, err_msg=name)
+        found = net.forward(x)
+        np.testing.assert_allclose(found, twins.to_numpy(scores), atol=1e-4, err_msg=name)
 
         scores.backward(torch.ones_like(scores))
-        dx = net.backward(np.ones(scores.shape))
+        dx = net.backward(np.ones_like(found))
         error = np.linalg.norm(twins.to_numpy(theirs.grad).reshape(dx.shape) - dx)
         assert error < 1e-3 * np.linalg.norm(dx), name
         trained = sum(parameter.numel() for parameter in model.parameters())

@@ -9,7 +9,7 @@ import numpy as np
 import minidnn as nn
 from benchmarks import workloads
 from benchmarks.jobs import COMPARED_SAMPLES, THREADS, Job, resident_bytes
-from benchmarks.workloads import BATCH, NETWORKS, POOLINGS, random_data
+from benchmarks.workloads import BATCH, POOLINGS, random_data
 from minidnn.buffers import Array, Shape
 
 
@@ -23,8 +23,7 @@ class Training(NamedTuple):
     input_shape: Shape | None = None  # In place of the network's own.
 
     def data(self) -> tuple[Array, Array]:
-        shape = self.input_shape or NETWORKS[self.network].input_shape
-        return random_data(shape, self.steps * self.batch_size)
+        return workloads.training_data(self.network, self.steps * self.batch_size, self.input_shape)
 
     def fit(self, net: nn.Network, x: Array, y: Array) -> None:
         """`fit` returns each epoch's loss, so it has waited for a GPU."""

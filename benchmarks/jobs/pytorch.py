@@ -55,7 +55,7 @@ def inference(model: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 def train(name: str, steps: int, channels_last: bool) -> Job:
     net = workloads.network(name, "numpy")
-    images, labels = random_data(net.input_shape, steps * BATCH)
+    images, labels = workloads.training_data(name, steps * BATCH)
     x, y = to_torch(images, channels_last), torch.from_numpy(labels)
     model = twin(net, channels_last)
     step = training_step(model, torch.optim.Adam(model.parameters(), fused=True))

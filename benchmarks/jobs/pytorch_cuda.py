@@ -8,7 +8,7 @@ from benchmarks import workloads
 from benchmarks.jobs import COMPARED_SAMPLES, Job
 from benchmarks.jobs.pytorch import Step, epoch, inference, training_step
 from benchmarks.twin import to_numpy, to_torch, twin
-from benchmarks.workloads import BATCH, random_data
+from benchmarks.workloads import BATCH
 
 STEPS_BEFORE_CAPTURE = 3
 
@@ -22,7 +22,7 @@ def describe() -> str | None:
 
 def train(name: str, steps: int, epochs: int, captured: bool, channels_last: bool) -> Job:
     net = workloads.network(name, "numpy")
-    images, labels = random_data(net.input_shape, steps * BATCH)
+    images, labels = workloads.training_data(name, steps * BATCH)
     x, y = to_torch(images, channels_last), torch.from_numpy(labels)
     model = twin(net, channels_last)
     # On the CPU, since TF32 is coarser than the comparison's tolerance.
