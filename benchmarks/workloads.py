@@ -181,6 +181,7 @@ class Workload(NamedTuple):
     input_shape: Shape
     body: Callable[[], list[Step]]  # All but the layer that gives the logits.
     labels_pixels: bool = False
+    newest_layer: str = "Conv2D"  # A baseline without it sits the network out.
 
 
 NETWORKS = {
@@ -197,7 +198,7 @@ NETWORKS = {
     "mobilenet": Workload((48, 48, 3), _mobilenet),
     "tanh": Workload((33, 33, 3), _tanh),
     "strided": Workload((40, 40, 3), _strided),
-    "unet": Workload((64, 64, 3), _unet, labels_pixels=True),
+    "unet": Workload((64, 64, 3), _unet, labels_pixels=True, newest_layer="GroupNorm"),
 }
 SMALL = ("lenet", "convnet", "cifar", "resnet8", "dscnn")  # For the slower sections.
 
@@ -216,6 +217,10 @@ POOLINGS = {
     "adaptive": Pooling((32, 20, 20, 128), lambda: nn.AdaptiveAvgPool2D(7)),
     "max2x2x2": Pooling((8, 16, 32, 32, 32), lambda: nn.MaxPool3D(2)),
 }
+
+
+def can_build(name: str) -> bool:
+    return hasattr(nn, NETWORKS[name].newest_layer)
 
 
 def network(name: str, backend: str, input_shape: Shape | None = None) -> nn.Network:

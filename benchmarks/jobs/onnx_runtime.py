@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime  # type: ignore[import-untyped]
 import torch
 
@@ -56,4 +57,5 @@ def predict(name: str, images: int, threads: int) -> Job:
     )
     feeds = {"x": images_for(name, images)}
     outputs = [output.name for output in session.get_outputs()]
-    return Job(lambda: session.run(outputs, feeds), session.run(outputs, feeds)[0])
+    answer = np.moveaxis(session.run(outputs, feeds)[0], 1, -1)
+    return Job(lambda: session.run(outputs, feeds), answer)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import numpy as np
+
 from benchmarks.jobs import Job
 from benchmarks.jobs.onnx_runtime import exported, images_for
 
@@ -31,4 +33,4 @@ def predict(name: str, images: int, precision: str, threads: int) -> Job:
     def run() -> Any:
         return request.infer(x, share_inputs=True, share_outputs=True)
 
-    return Job(run, run()[0].copy())
+    return Job(run, np.moveaxis(run()[0].copy(), 1, -1))

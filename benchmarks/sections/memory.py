@@ -71,6 +71,8 @@ def _beside_baseline(session: Session, baseline: Path) -> Table:
         ["network", "minidnn, MB", "baseline, MB", "ratio"],
     )
     for name in session.chosen(NETWORKS):
+        if not _in_new_process("workloads.can_build", name, checkout=baseline):
+            continue
         job = "jobs.ours.working_memory", Training(name, session.backend, steps=2)
         ours, theirs = (_in_new_process(*job, checkout=each) for each in (ROOT, baseline))
         table.rows.append([name, figure(ours), figure(theirs), f"{ours / theirs:.2f}"])

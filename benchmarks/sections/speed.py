@@ -26,7 +26,7 @@ NUMPY_STEPS = 4
 def train(session: Session) -> Iterator[Table]:
     def race(name: str) -> tuple[dict[str, float], int]:
         steps = _steps(session, name)
-        sides = _our_sides(session, "ours.train", Training(name, session.backend, steps))
+        sides = _our_sides(session, name, "ours.train", Training(name, session.backend, steps))
         if session.with_peers:
             sides["PyTorch"] = session.layouts("pytorch.train", name, steps)
         return session.method.race(sides), BATCH * flops_per_sample(name, training=True)
@@ -47,7 +47,7 @@ def predict(session: Session) -> Iterator[Table]:
         precisions |= {f"OpenVINO {default}": default} if default != "f32" else {}
 
     def race(name: str, images: int) -> tuple[dict[str, float], int]:
-        sides = _our_sides(session, "ours.predict", name, images, session.backend)
+        sides = _our_sides(session, name, "ours.predict", name, images, session.backend)
         if session.with_peers:
             sides |= _predicting_peers(session.peer, name, images, precisions)
         method = session.method.shortened(2 if images > 1 else 4)
@@ -135,9 +135,13 @@ def _steps(session: Session, name: str) -> int:
     return 1 if session.quick else min(max(fitting, LEAST_STEPS), MOST_STEPS)
 
 
-def _our_sides(session: Session, function: str, *arguments: object) -> dict[str, Side]:
+def _our_sides(session: Session, name: str, function: str, *arguments: object) -> dict[str, Side]:
     workers = {"minidnn": session.ours, "baseline": session.baseline}
-    return {side: [Entry(each, function, arguments)] for side, each in workers.items() if each}
+    return {
+        side: [Entry(each, function, arguments)]
+        for side, each in workers.items()
+        if each and each.call("workloads.can_build", name)
+    }
 
 
 def _predicting_peers(
@@ -179,6 +183,9 @@ def _network_table(
     for group in rivals:
         ratios = {}
         for name, (times, _) in races.items():
+            if not times.keys() >= set(group):
+                rows[name] += [""] * (len(group) + 1)
+                continue
             ratios[name] = min(times[side] for side in group) / times["minidnn"]
             rows[name] += [*(figure(times[side] * 1e3) for side in group), f"{ratios[name]:.2f}"]
         mean = statistics.geometric_mean(ratios.values())

@@ -339,3 +339,24 @@ def test_an_input_that_happens_to_be_called_rng_is_an_input():
 
     x = nn.Input((1,))
     assert nn.Graph(x, Product()([x, x]), "numpy").predict([[3]]) == 9
+
+
+def test_targets_follow_their_images_or_are_refused(backend):
+    """The logits are the labels, so each pixel that stays in view is right."""
+    labels = Draws(0).integers(3, size=(4, 6, 6))
+    x = 50.0 * np.eye(3)[labels]
+    net = nn.Sequential([nn.RandomFlip(), nn.RandomShift(2)], x.shape[1:], backend)
+    net.compile("sgd", nn.Dice() + nn.Focal() + nn.SoftmaxCrossEntropy())
+    assert net.train_step(x, labels) < 1e-5 < 1 < net.train_step(x, (labels + 1) % 3)
+    net.compile("sgd", lambda y, t: nn.math.mean(abs(y - t)))
+    with pytest.raises(nn.ShapeError, match="cannot leave out pixels"):
+        net.train_step(x, x)
+    net = nn.Sequential([nn.RandomFlip()], x.shape[1:], backend)
+    net.compile("sgd", lambda y, t: nn.math.mean(abs(y - t)))
+    assert net.train_step(x, x) == 0
+    with pytest.raises(nn.ShapeError, match="a shape that only the loss understands"):
+        net.train_step(x, x[..., :1])
+
+
+def test_gradient_check_takes_functions(backend):
+    assert nn.gradient_check(*two_heads(backend), coordinates=3) < 1e-4
