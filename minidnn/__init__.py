@@ -3,7 +3,8 @@
 import importlib as _importlib
 import sys as _sys
 
-from minidnn import data, functional, layers, math, plot
+from minidnn import data, functional, layers, plot
+from minidnn import math as math  # Not in __all__, where `import *` would hide Python's own.
 from minidnn.backends.registry import available_backends, register_backend
 from minidnn.backends.threads import get_num_threads, set_num_threads
 from minidnn.diagnostics.gradient_check import gradient_check
@@ -89,7 +90,6 @@ __all__ = [
     "get_num_threads",
     "gradient_check",
     "load",
-    "math",
     "plot",
     "pretrained",
     "register_backend",

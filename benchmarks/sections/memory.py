@@ -71,7 +71,7 @@ def _beside_baseline(session: Session, baseline: Path) -> Table:
         ["network", "minidnn, MB", "baseline, MB", "ratio"],
     )
     for name in session.chosen(NETWORKS):
-        if not _in_new_process("workloads.can_build", name, checkout=baseline):
+        if session.baseline and not session.baseline.call("workloads.can_build", name):
             continue
         job = "jobs.ours.working_memory", Training(name, session.backend, steps=2)
         ours, theirs = (_in_new_process(*job, checkout=each) for each in (ROOT, baseline))

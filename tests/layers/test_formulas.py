@@ -233,6 +233,12 @@ def test_receptive_fields_go_through_formulas():
     assert net.receptive_field("end", 0) == [(1,), (4,), (5,)]
 
 
+def test_importing_everything_leaves_pythons_math_alone():
+    names = {}
+    exec("import math; from minidnn import *", names)
+    assert names["math"].exp(0) == 1
+
+
 def test_tensors_are_hashable_true_and_not_iterable():
     x = nn.Input((2,))
     assert x and len({x, x, x + 0}) == 2 and x != x + 0
