@@ -85,7 +85,8 @@ class Arithmetic(_Pair):
             ) from None
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
-        if self.function == "power" and isinstance(self.constant, float) and not self.reflected:
+        is_exponent = self.function == "power" and not self.reflected
+        if is_exponent and isinstance(self.constant, float) and np.isfinite(self.constant):
             return tape.map("power", inputs[0], self.constant)
         a, b = self._both(tape, inputs)
         rank = 1 + len(self._output_shape(*(x.shape[1:] for x in inputs)))

@@ -146,19 +146,24 @@ INLINE double reduced(StridedFunction function, double total, float value) {
 
 // Combines each row of x into its own element of y.
 INLINE void reduce_each_row(StridedFunction function, Plane plane, const float *x, float *y) {
-    ptrdiff_t whole = plane.length < 2 * LANES ? 0 : plane.length / LANES * LANES;
+    vec nothing = splat(function == STRIDED_ADD ? 0 : -INFINITY);
     for (ptrdiff_t row = 0; row < plane.rows; row++, x += plane.length) {
         double total = y[row];
-        for (ptrdiff_t start = 0; start < whole; start += PIECE) {
-            vec part = load(x + start);
-            for (ptrdiff_t at = start + LANES; at < least(start + PIECE, whole); at += LANES)
+        for (ptrdiff_t start = 0; start < plane.length; start += PIECE) {
+            ptrdiff_t at = start, stop = least(start + PIECE, plane.length);
+            vec part = nothing;
+            for (; at + LANES <= stop; at += LANES)
                 part = combined(function, part, load(x + at));
-            UNROLL for (int half = LANES / 2; half > 0; half /= 2) part =
-                combined(function, part, permute(part, lane_numbers() ^ half));
+            int left = (int)(stop - at);
+            if (left)
+                part = combined(function, part,
+                                choose(lane_numbers() < left, load_few(x + at, left), nothing));
+            UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
+                if (half < plane.length)
+                    part = combined(function, part, permute(part, lane_numbers() ^ half));
+            }
             total = reduced(function, total, part[0]);
         }
-        for (ptrdiff_t at = whole; at < plane.length; at++)
-            total = reduced(function, total, x[at]);
         y[row] = (float)total;
     }
 }
