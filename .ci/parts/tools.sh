@@ -4,4 +4,4 @@ python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv python3-
 python3 -m venv .venv
 # Compiling, C or bytecode, is left to the parts that need it.
 CC=false "$tools/pip" install --no-compile -r .ci/requirements.txt \
-    -e ".[test,images,plot,pretrained,onnx,mpi,torch,cuda13]"
+    -e ".[test,images,sound,parquet,plot,pretrained,onnx,mpi,torch,cuda13]"

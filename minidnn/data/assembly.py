@@ -1,9 +1,10 @@
-"""From what a reader found to a Dataset: the layout of images and the numbering of classes."""
+"""From what a reader found to a Dataset: the layout of samples and the numbering of classes."""
 
 from __future__ import annotations
 
 import math
 import unicodedata
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,17 @@ from numpy.typing import NDArray
 from minidnn.data import storage
 from minidnn.data.dataset import Dataset
 from minidnn.data.images import conform
-from minidnn.data.parts import Options, Part
-from minidnn.errors import DataError, ShapeError, listing
+from minidnn.data.parts import Options, Part, spellings
+from minidnn.data.sounds import padded
+from minidnn.errors import DataError, ShapeError, listing, warn
 
 
 def assemble(train: Part, options: Options) -> Dataset:
-    """Check a part and its test part, and give them one image shape and one list of classes."""
-    x, labels = _images(train, options), _labels(train)
+    """Check a part and its test part, and give them one shape and one list of classes."""
+    options = replace(options, kind=_kind(train, options))
+    if options.kind == "signal" and options.length is None and train.is_padded:
+        options = replace(options, length=max(part.x.shape[1] for part in train.both()))
+    x, labels = _samples(train, options), _labels(train)
     classes = np.unique(labels)
     names = [str(label) for label in classes.tolist()]
     if train.class_names is not None:
@@ -27,15 +32,44 @@ def assemble(train: Part, options: Options) -> Dataset:
     dataset = Dataset(x, _positions(labels, classes, train.origin), names, paths=train.paths)
     if train.test is not None:
         dataset.test = _test_set(train.test, dataset, classes, options)
+    for part in filter(None, [dataset, dataset.test]):
+        part.sample_rate, part.reading = train.sample_rate, dict(train.reading)
+    for alike in [] if options.match_case or train.class_names else spellings(names):
+        warn(
+            f"{train.origin}: kept {listing(alike)} as separate classes, though only their letter "
+            "case differs: spell them alike, or say that this is meant with match_case=True"
+        )
     return dataset
 
 
+def _kind(part: Part, options: Options) -> str:
+    """Arrays are images unless told otherwise, with a warning if they look like signals."""
+    if part.kind and options.kind not in (None, part.kind):
+        raise DataError(f"{part.origin}: holds {part.kind}s, but {options.kind}s are asked for")
+    if kind := part.kind or options.kind:
+        return kind
+    x = part.x
+    if x.dtype.kind != "f" or not x.size or options.size:
+        return "image"
+    is_strip = x.ndim == 3 and x.shape[1] >= 8 * x.shape[2]
+    is_real = False
+    if x.ndim == 2 and x.shape[1] > 16 and image_shape(x.shape[1], options):
+        first = next(storage.chunks(x))
+        is_real = first.min() < 0 or (first.max() > 1 and (first != np.rint(first)).any())
+    if is_strip or is_real:
+        warn(
+            f"{part.origin}: took each sample, real values of shape {x.shape[1:]}, as a picture. "
+            "Say what it is with kind='signal' or kind='image'"
+        )
+    return "image"
+
+
 def _test_set(test: Part, train: Dataset, classes: NDArray[Any], options: Options) -> Dataset:
-    x, labels = _images(test, options), _labels(test)
+    x, labels = _samples(test, options), _labels(test)
     if x.shape[1:] != train.x.shape[1:]:
         raise DataError(
-            f"{test.origin}: the test images have shape {x.shape[1:]}, "
-            f"but the training images {train.x.shape[1:]}"
+            f"{test.origin}: the test {options.kind}s have shape {x.shape[1:]}, "
+            f"but the training {options.kind}s {train.x.shape[1:]}"
         )
     if test.class_names is not None and _stated_names(test) != train.class_names:
         raise DataError(f"{test.origin}: the class names differ from the training part's")
@@ -103,21 +137,60 @@ def _refuse(wrong: Any, origin: str, cause: str, first: int = 0) -> None:
         raise DataError(f"{origin}: sample {first + wrong.argmax()} {cause}")
 
 
+def _samples(part: Part, options: Options) -> NDArray[Any]:
+    if options.kind == "signal" and options.size:
+        raise DataError(f"{part.origin}: holds signals, but images are asked for")
+    if options.sample_rate and not part.sample_rate:
+        raise DataError(f"{part.origin}: holds no sound files, so sample_rate= cannot convert it")
+    return _signals(part, options) if options.kind == "signal" else _images(part, options)
+
+
+def _check_finite(x: NDArray[Any], origin: str, noun: str) -> None:
+    first = 0
+    for chunk in storage.chunks(x) if x.dtype.kind == "f" else ():
+        finite = np.isfinite(chunk).reshape(len(chunk), -1).all(axis=1)
+        _refuse(~finite, origin, f"has a {noun} that is NaN or infinite", first)
+        first += len(chunk)
+
+
+def _signals(part: Part, options: Options) -> NDArray[Any]:
+    """The part's signals as float32 of (N, length, channels), cut or padded to `length`."""
+    x, channels = part.x, options.channels
+    if x.dtype.kind not in "buif" or x.ndim not in (2, 3) or not x.size:
+        raise DataError(
+            f"{part.origin}: expected signals as numbers of shape (N, length) or "
+            f"(N, length, channels), found {x.dtype} of shape {x.shape}"
+        )
+    if x.ndim == 2:
+        x = x.reshape(len(x), -1, channels if channels and x.shape[1] % channels == 0 else 1)
+    elif x.shape[2] != channels and x.shape[1] == channels:
+        x = x.transpose(0, 2, 1)
+    elif channels is None and x.shape[2] > 4 * x.shape[1]:
+        warn(
+            f"{part.origin}: took each signal as {x.shape[1]} steps of {x.shape[2]} channels. "
+            f"Confirm that with channels={x.shape[2]}, or turn it round with channels={x.shape[1]}"
+        )
+    if channels not in (None, x.shape[2]):
+        raise DataError(f"{part.origin}: expected {channels} channels, found shape {part.x.shape}")
+    length = options.length or x.shape[1]
+    if x.dtype != np.float32 or length != x.shape[1]:
+        with np.errstate(over="ignore"):
+            x = storage.concatenate(padded(signal, length)[np.newaxis] for signal in x)
+    _check_finite(x, part.origin, "value")
+    return x
+
+
 def _images(part: Part, options: Options) -> NDArray[Any]:
     """The part's images as (N, H, W, C), at the size and channels asked for."""
     x = _channels_last(part, options)
-    if x.dtype.kind == "f":
-        first = 0
-        for chunk in storage.chunks(x):
-            finite = np.isfinite(chunk).all(axis=(1, 2, 3))
-            _refuse(~finite, part.origin, "has a pixel that is NaN or infinite", first)
-            first += len(chunk)
+    _check_finite(x, part.origin, "pixel")
     if options.size in (None, x.shape[1:3]) and options.channels in (None, x.shape[3]):
         return x
     try:
         with options.progress("Converting images", iterable=x, unit="image", delay=1) as images:
             return storage.concatenate(
-                conform(image, options.size, options.channels)[np.newaxis] for image in images
+                conform(image, options.size, options.channels, options.ground)[np.newaxis]
+                for image in images
             )
     except ShapeError as error:
         raise DataError(f"{part.origin}: {error}") from error
@@ -139,7 +212,7 @@ def _channels_last(part: Part, options: Options) -> NDArray[Any]:
         if shape is None:
             raise DataError(
                 f"{part.origin}: {x.shape[1]} values a sample make no square image: if they are "
-                "all pixels, give the images' size as (height, width)"
+                "all pixels, give the images' size as (height, width); for signals, kind='signal'"
             )
         return x.reshape(len(x), *shape)
     if x.ndim == 3:

@@ -14,12 +14,13 @@ from minidnn.data.parts import Options
 from minidnn.errors import DataError, listing, warn
 
 # In order of preference.
-_LABEL_NAMES = (
+LABEL_NAMES = (
     {"label", "labels"},
     {"class", "classname", "labelname", "target", "category", "digit", "y"},
 )
-_INDEX_NAME = re.compile(r"unnamed\d+|level\d|index|idx|(image|sample|row)?id")
+INDEX_NAME = re.compile(r"unnamed\d+|level\d|index|idx|(image|sample|row)?id")
 _NUMBERED_NAME = re.compile(r"(\D*)(\d{1,9})")
+_CHANNEL_NAME = re.compile(r"(.*?)(\d{1,9})(\D*)")
 _MAX_SCATTERED_CLASSES = 32
 _MAX_COUNTED_CLASSES = 128  # more values than this are as likely to be shades of grey
 
@@ -55,29 +56,62 @@ class Layout:
         return row.cells == self.header and not all(map(is_number, self.header))
 
 
-def find_layout(table: TextTable, options: Options) -> Layout:
-    head = list(islice(table.rows(), table.head_lines))
+def find_layout(table: TextTable, options: Options, *, is_ucr: bool) -> Layout:
+    head = list(islice(table.rows(), len(table.head)))
     header, samples = _split_head(table, head)
     width = len(header) or Counter(len(row.cells) for row in samples).most_common(1)[0][0]
     layout = Layout(table, header, samples[0].number, width)
-    names = [_plain(cell) for cell in header]
+    names = [plain(cell) for cell in header]
 
     # Unnamed columns at the left are a spreadsheet's margin, or the index that pandas writes.
     margin = _margin(header) if header else min(_margin(row.cells) for row in samples)
     columns = [
         column
         for column in range(margin, width)
-        if not (header and _INDEX_NAME.fullmatch(names[column]))
+        if not (header and INDEX_NAME.fullmatch(names[column]))
     ]
     if len(columns) < 2:
-        raise DataError(f"{table.path}: expected a column of labels and columns of pixels")
-    if not header and _starts_with_index(layout, columns, options):
+        raise DataError(
+            f"{table.path}: expected a column of labels, and columns of pixels or one that names "
+            "files in its folder"
+        )
+    if not header and _starts_with_index(layout, columns, options, is_ucr):
         del columns[0]
-    label = _named_label(layout, names, columns) if header else None
-    layout.label = _label_by_content(layout, columns) if label is None else label
-    columns.remove(layout.label)
+    if options.label is not None:
+        layout.label = chosen_column(layout, options.label)
+    elif header and (label := _named_label(layout, names, columns)) is not None:
+        layout.label = label
+    else:
+        layout.label = columns[0] if is_ucr and not header else _label_by_content(layout, columns)
+    columns = [column for column in columns if column != layout.label]
     layout.pixels = _numbered_pixels(layout, columns) if header else columns
     return layout
+
+
+def chosen_column(layout: Layout, name: str) -> int:
+    """The column that `label=` names, or numbers from 1."""
+    for spell in (str.strip, plain):
+        found = [at for at, cell in enumerate(layout.header) if spell(cell) == spell(name)]
+        if len(found) == 1:
+            return found[0]
+    if name in map(str, range(1, layout.width + 1)):
+        return int(name) - 1
+    known = listing(layout.header, 12) if layout.header else f"numbered 1 to {layout.width}"
+    raise DataError(f"{layout.table.path}: expected one column {name!r}, but they are {known}")
+
+
+def named_channels(layout: Layout) -> list[list[int]]:
+    """The columns of each channel, if they are named like x0, y0, x1, y1; else no channels."""
+    channels: dict[str, dict[int, int]] = {}
+    for column in layout.pixels if layout.header else []:
+        match = _CHANNEL_NAME.fullmatch(layout.header[column].strip())
+        if match is None:
+            return []
+        channels.setdefault(match[1].lower() + match[3].lower(), {})[int(match[2])] = column
+    if len({frozenset(steps) for steps in channels.values()}) != 1:
+        return []
+    found = [[steps[step] for step in sorted(steps)] for steps in channels.values()]
+    return found if sum(map(len, found)) == len(layout.pixels) else []
 
 
 def _numbered_pixels(layout: Layout, columns: list[int]) -> list[int]:
@@ -97,7 +131,7 @@ def _numbered_pixels(layout: Layout, columns: list[int]) -> list[int]:
     return pixels
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
@@ -110,7 +144,7 @@ def _filled(row: Row) -> list[str]:
 
 
 def _names_label(row: Row) -> bool:
-    return any(_plain(cell) in _LABEL_NAMES[0] | _LABEL_NAMES[1] for cell in row.cells)
+    return any(plain(cell) in LABEL_NAMES[0] | LABEL_NAMES[1] for cell in row.cells)
 
 
 def _is_numeric(row: Row) -> bool:
@@ -122,7 +156,10 @@ def _split_head(table: TextTable, head: list[Row]) -> tuple[list[str], list[Row]
     """The header, if any, and the rows of samples among the first rows. Titles are left out."""
     numeric = [row for row in head if _is_numeric(row)]
     if not numeric:
-        raise DataError(f"{table.path}: found no rows of a label and numeric pixel values")
+        raise DataError(
+            f"{table.path}: found no rows of a label and numeric pixel values, "
+            "nor the names of files that lie in its folder"
+        )
     width = Counter(len(_filled(row)) for row in numeric).most_common(1)[0][0]
     first = next(at for at, row in enumerate(head) if row in numeric and _is_wide(row, width))
     headers = [at for at in range(first) if _could_be_header(head[at], width)]
@@ -168,12 +205,12 @@ def _is_counting_header(table: TextTable, row: Row, below: list[Row]) -> bool:
 
 def _named_label(layout: Layout, names: list[str], columns: list[int]) -> int | None:
     """The column whose name says that it holds the labels, or is the odd one out."""
-    for spellings in _LABEL_NAMES:
+    for spellings in LABEL_NAMES:
         found = [column for column in columns if names[column] in spellings]
         if len(found) > 1:
             raise DataError(
                 f"{layout.table.path}: {listing([layout.header[column] for column in found])} "
-                "could each be the label column: keep one of them"
+                "could each be the label column: choose one with label="
             )
         if found:
             return found[0]
@@ -189,8 +226,11 @@ def _named_label(layout: Layout, names: list[str], columns: list[int]) -> int | 
     return None
 
 
-def _starts_with_index(layout: Layout, columns: list[int], options: Options) -> bool:
-    """Whether the first column numbers the rows, and only the rest make a label and an image."""
+def _starts_with_index(layout: Layout, columns: list[int], options: Options, is_ucr: bool) -> bool:
+    """Whether the first column numbers the rows, and only the rest make a label and a sample."""
+    if is_ucr or options.kind == "signal":
+        numbers = [row.cells[columns[0]].strip() for row in islice(layout.samples(), 1000)]
+        return len(numbers) > 10 and _counts_up(numbers)  # Fewer may be one of each class.
     if image_shape(len(columns) - 1, options) or not image_shape(len(columns) - 2, options):
         return False
     return _counts_up([row.cells[columns[0]].strip() for row in layout.samples()])

@@ -1,9 +1,10 @@
-"""CSV with one image a row: a column of labels and a column for each pixel."""
+"""CSV with one sample a row: a column of labels and a column for each pixel or reading."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from itertools import chain, islice
 from pathlib import Path
@@ -13,12 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minidnn.data import storage
-from minidnn.data.csv_layout import Layout, find_layout
+from minidnn.data.assembly import image_shape
+from minidnn.data.csv_layout import Layout, find_layout, named_channels
 from minidnn.data.csv_text import Row, is_number, open_table
 from minidnn.data.parts import Options, Part
-from minidnn.errors import DataError
+from minidnn.errors import DataError, listing, warn
 
 MAX_LABEL_CHARACTERS = 256
+_UCR_NAME = re.compile(r"_(TRAIN|TEST)(\.tsv|\.txt)?(\.gz)?$")
 _BLOCK_CELLS = 1 << 17
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _NO_LABEL = re.compile(r"|nan|n/a|<na>|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
@@ -30,8 +33,16 @@ _THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")
 
 def read(files: list[Path], options: Options) -> Part:
     (path,) = files
-    layout = find_layout(open_table(path), options)
-    labels, marks = _Labels(layout), _DecimalMarks(layout)
+    is_ucr = _UCR_NAME.search(path.name) is not None
+    is_tsv = ".tsv" in map(str.lower, path.suffixes)
+    pads_nan = options.kind != "image" and (is_ucr or (is_tsv and options.kind == "signal"))
+    layout = find_layout(replace(open_table(path), pads_nan=pads_nan), options, is_ucr=is_ucr)
+    channels = named_channels(layout) if options.kind == "signal" else []
+    if channels:
+        layout.pixels = [column for step in zip(*channels, strict=True) for column in step]
+    elif options.kind == "signal" and layout.header:
+        _check_steps(layout)
+    labels, marks = Labels(layout), _DecimalMarks(layout)
 
     def blocks() -> Iterator[NDArray[np.float32]]:
         samples = layout.samples()
@@ -43,7 +54,26 @@ def read(files: list[Path], options: Options) -> Part:
 
     x = _bytes_if_possible(blocks(), len(layout.pixels))
     marks.check()
-    return Part(str(path), x, labels.array())
+    part = Part(str(path), x, labels.array(), is_padded=pads_nan)
+    if channels:
+        part.x = x.reshape(len(x), -1, len(channels))
+    if options.kind is None and not layout.header:
+        is_picture = image_shape(x.shape[1], options) is not None
+        is_ucr_signal = is_ucr and not (is_picture and x.dtype == np.uint8)
+        if is_ucr_signal or (is_tsv and not is_picture):
+            part.kind = "signal"
+    elif options.kind is None and layout.header[layout.pixels[0]].strip().lower().startswith("pix"):
+        part.kind = "image"
+    return part
+
+
+def _check_steps(layout: Layout) -> None:
+    names = [layout.header[column].strip() for column in layout.pixels]
+    if sum(any(map(str.isdigit, name)) for name in names) <= len(names) / 2:
+        warn(
+            f"{layout.table.path}: took each row as a whole signal, with {listing(names)} as its "
+            "steps. If a row is one moment of a recording, cut that up with nn.data.windows"
+        )
 
 
 def _bytes_if_possible(blocks: Iterator[NDArray[np.float32]], width: int) -> NDArray[Any]:
@@ -125,7 +155,7 @@ class _DecimalMarks:
             )
 
 
-class _Labels:
+class Labels:
     """The label column, kept as one code a row."""
 
     def __init__(self, layout: Layout) -> None:

@@ -15,7 +15,7 @@ from minidnn.data import storage
 from minidnn.errors import DataError
 
 MAX_LINE_CHARACTERS = 1 << 25
-_DELIMITERS = ",;\t| "
+DELIMITERS = ",;\t| "
 _MIN_HEAD_LINES, _MAX_HEAD_LINES, _HEAD_CHARACTERS = 4, 100, 1 << 17
 _NUMBER = re.compile(r"\s*[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?\s*")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
@@ -44,11 +44,12 @@ class TextTable:
     path: Path
     encoding: str
     delimiter: str
-    head_lines: int  # how many rows are enough to tell the table's layout
+    head: list[str]  # the first lines that are not blank: enough to tell the table's layout
+    pads_nan: bool = False  # UCR's way to end a short signal, read as zeros
 
     def rows(self) -> Iterator[Row]:
         """Every row that is not blank."""
-        with closing(_lines(self.path, self.encoding)) as lines:
+        with closing(lines_of(self.path, self.encoding)) as lines:
             reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
             number = 1
             try:
@@ -56,6 +57,8 @@ class TextTable:
                     length = len(cells)
                     while cells and not cells[-1].strip():
                         cells.pop()
+                    if self.pads_nan:
+                        _pad(cells)
                     if cells:
                         yield Row(number, cells, length)
                     number = reader.line_num + 1
@@ -65,13 +68,25 @@ class TextTable:
                 ) from error
 
 
-def open_table(path: Path) -> TextTable:
-    """`csv.Sniffer` is misled by titles and decimal commas; what parts the most numbers is not."""
+def _pad(cells: list[str]) -> None:
+    for at in range(len(cells) - 1, 1, -1):
+        if cells[at].strip().lower() != "nan":
+            break
+        cells[at] = "0"
+
+
+def encoding_of(path: Path) -> str:
     encoding = _encoding(_sample(path))
     if encoding is None:
         raise DataError(f"{path}: is not text: save the file as CSV, in UTF-8")
+    return encoding
+
+
+def open_table(path: Path) -> TextTable:
+    """`csv.Sniffer` is misled by titles and decimal commas; what parts the most numbers is not."""
+    encoding = encoding_of(path)
     head: list[str] = []
-    with closing(_lines(path, encoding)) as lines:
+    with closing(lines_of(path, encoding)) as lines:
         for line in filter(str.strip, lines):
             head.append(line)
             is_ample = len(head) >= _MIN_HEAD_LINES and sum(map(len, head)) > _HEAD_CHARACTERS
@@ -82,7 +97,7 @@ def open_table(path: Path) -> TextTable:
         cells = (cell for line in head for cell in line.replace('"', "").split(delimiter))
         return sum(is_number(cell) and not cell.endswith(",") for cell in cells)
 
-    return TextTable(path, encoding, max(_DELIMITERS, key=numbers_found), len(head))
+    return TextTable(path, encoding, max(DELIMITERS, key=numbers_found), head)
 
 
 def _encoding(data: bytes) -> str | None:
@@ -98,12 +113,16 @@ def _sample(path: Path) -> bytes:
     """The file's start, and the part with its first accent, which may lie any distance in."""
     with storage.open_stream(path) as stream:
         sample = head = stream.read(_SAMPLE_BYTES)
+        unbroken = 0
         while sample.isascii() and (piece := stream.read(_SAMPLE_BYTES)):
             sample = head + piece
+            unbroken = 0 if b"\n" in piece or b"\r" in piece else unbroken + len(piece)
+            if unbroken > 4 * MAX_LINE_CHARACTERS:  # in any encoding, `lines_of` will refuse it
+                return head.rstrip(b"\0")
         return sample + stream.read(4 * _SAMPLE_BYTES)  # past the 200 kB that chardet reads
 
 
-def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
+def lines_of(path: Path, encoding: str) -> Generator[str, None, None]:
     with (
         storage.open_stream(path) as stream,
         io.TextIOWrapper(stream, encoding, errors="replace") as text,

@@ -6,14 +6,14 @@ import io
 import os
 import re
 import struct
+import sys
 import threading
 import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from types import ModuleType
-from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
 
 MAX_PIXELS = 120_000_000
-_STRIP_ROWS = 128  # bounds the temporary arrays for a large photo
 # Only these reach Pillow, some of whose other readers start programs or accept almost anything.
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -50,8 +49,9 @@ _TURNS = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+_DEEP_COLOUR = re.compile(r"'(RGB[AX]?|LA);16[BLN]'")
 _GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16L", "I;16B")
-_DRAFT_MARGIN = 4  # a JPEG is decoded at a reduced scale only down to this many times the target
+DRAFT_MARGIN = 4  # a JPEG is decoded at a reduced scale only down to this many times the target
 _JPEG_PIXELS_PER_BYTE = 512  # every 8×8 block takes at least one bit
 _PNG_SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 _warning_filter_lock = threading.Lock()
@@ -67,18 +67,40 @@ def image_format(head: bytes) -> str | None:
     return next(matches, None)
 
 
-def decode(source: ImageSource, size: tuple[int, int] | None) -> NDArray[np.uint8]:
-    """Upright, opaque 8-bit grey or RGB. A JPEG far larger than `size` comes partly shrunk."""
-    with _opened(source) as image:
-        is_grey = _is_grey(image)
+class Decoded(NamedTuple):
+    """An upright image, with the depth that its file has."""
+
+    colour: NDArray[Any]  # grey or RGB, as uint8 or uint16
+    alpha: NDArray[np.uint8] | None
+    has_more_frames: bool
+
+    @property
+    def brightest(self) -> int | None:
+        """The largest value to be seen, if it has 16 bits."""
+        if self.colour.dtype == np.uint8:
+            return None
+        return int(self.colour.max(initial=0, where=self.alpha is None or self.alpha > 0))
+
+
+def decode(source: ImageSource, size: tuple[int, int] | None) -> Decoded:
+    """A JPEG far larger than `size` comes partly shrunk."""
+    with _opened(source) as (image, file):
+        # An MPO's further frames are a camera's previews.
+        has_more = image.format != "MPO" and getattr(image, "is_animated", False)
+        is_grey, is_deep_colour = _is_grey(image), _DEEP_COLOUR.search(_stored_layout(image))
         if size is not None:
-            image = _drafted(image, _DRAFT_MARGIN * max(size))
-        return _eight_bit(_upright(image), is_grey)
+            image = _drafted(image, DRAFT_MARGIN * max(size))
+        colour, alpha = _planes(_upright(image), is_grey)
+        if is_deep_colour:
+            colour = colour.astype(np.uint16) << 8 | _low_bytes(file)[..., : colour.shape[2]]
+        return Decoded(colour, alpha, has_more)
 
 
 def decode_raw(source: ImageSource) -> NDArray[Any]:
     """The upright image's own values."""
-    with _opened(source) as image:
+    with _opened(source) as (image, _):
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            raise ValueError("it holds several frames, so save the one that is meant")
         layout = _stored_layout(image)
         if re.search(r"(RGB[AXa]?|LA|CMYK);16[BLN]", layout):
             raise ValueError("raw=True cannot keep 16 bits in more than one channel")
@@ -90,9 +112,9 @@ def decode_raw(source: ImageSource) -> NDArray[Any]:
         return pixels.astype(np.uint16 if _is_16_bit(image) else pixels.dtype.newbyteorder("="))
 
 
-def probe(path: Path, largest: int) -> tuple[tuple[int, int] | None, int]:
+def probe(source: ImageSource, largest: int) -> tuple[tuple[int, int] | None, int]:
     """An image's upright size, or None if a side exceeds `largest`, and its channels."""
-    with _opened(path) as image:
+    with _opened(source) as (image, _):
         channels = 1 if _is_grey(image) else 3
         if max(image.size) > largest:
             return None, channels
@@ -101,21 +123,19 @@ def probe(path: Path, largest: int) -> tuple[tuple[int, int] | None, int]:
 
 
 @contextmanager
-def _opened(source: ImageSource) -> Iterator[Image]:
+def _opened(source: ImageSource) -> Iterator[tuple[Image, IO[bytes]]]:
     """The image, not yet decoded. Whatever fails while it is open becomes a DataError."""
-    is_path = isinstance(source, str | os.PathLike)
-    name = str(source) if is_path else getattr(source, "name", "the image data")
-    module = pillow()
+    name, module = name_of(source), pillow()
     try:
         with ExitStack() as stack:
-            file = stack.enter_context(_binary_file(source))
+            file = stack.enter_context(binary_file(source))
             kind = _checked_format(file.read(32))
             with _warning_filter_lock, warnings.catch_warnings():
                 warnings.simplefilter("ignore", module.DecompressionBombWarning)  # see MAX_PIXELS
-                image = stack.enter_context(module.open(file, formats=[kind]))
+                image = stack.enter_context(_open(file, kind))
             stack.enter_context(_refusing_truncation())
             _check_claims(image, file)
-            yield image
+            yield image, file
     except (MinidnnError, MemoryError):
         raise
     except module.UnidentifiedImageError as error:
@@ -125,7 +145,18 @@ def _opened(source: ImageSource) -> Iterator[Image]:
         raise DataError(f"{name}: cannot be read as an image: {cause}") from error
 
 
-def _binary_file(source: ImageSource) -> IO[bytes]:
+def _open(file: IO[bytes], kind: str) -> Any:
+    if kind != "HEIC":
+        return pillow().open(file, formats=[kind])
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise ValueError("HEIC is not supported without pillow-heif: pip install it") from None
+    file.seek(0)
+    return cast("Any", HeifImageFile)(file)  # without registering it for the whole process
+
+
+def binary_file(source: ImageSource) -> IO[bytes]:
     if isinstance(source, str | os.PathLike):
         return open(os.path.expanduser(source), "rb")
     is_readable = hasattr(source, "read") and not isinstance(source, io.TextIOBase)
@@ -139,10 +170,8 @@ def _binary_file(source: ImageSource) -> IO[bytes]:
 
 def _checked_format(head: bytes) -> str:
     kind = image_format(head)
-    if kind == "HEIC":
-        raise ValueError("HEIC is not supported, so convert it to JPEG or PNG")
     if kind is None:
-        formats = ", ".join(name for name in _SIGNATURES if name != "HEIC")
+        formats = ", ".join(_SIGNATURES)
         raise ValueError(f"its content is none of {formats}" if head else "it is empty")
     if kind == "AVIF" and ".avif" not in pillow().registered_extensions():
         raise ValueError("this Pillow does not read AVIF, so convert it to JPEG or PNG")
@@ -154,9 +183,7 @@ def _check_claims(image: Image, file: IO[bytes]) -> None:
     width, height = image.size
     if width * height > MAX_PIXELS:
         raise ValueError(f"its {width}×{height} pixels exceed the limit of {MAX_PIXELS:,}")
-    is_jpeg = image.format in ("JPEG", "MPO")  # an MPO's further frames are a camera's previews
-    if not is_jpeg and getattr(image, "is_animated", False):
-        raise ValueError("it holds several frames, so save the one that is meant")
+    is_jpeg = image.format in ("JPEG", "MPO")
     position = file.tell()
     if is_jpeg and width * height > _JPEG_PIXELS_PER_BYTE * file.seek(0, os.SEEK_END):
         raise ValueError(f"it is truncated: too short for its {width}×{height} pixels")
@@ -214,7 +241,10 @@ def _drafted(image: Image, side: int) -> Image:
 
 def _upright(image: Image) -> Image:
     image.load()  # turns a TIFF and clears its tag
-    turn = _TURNS.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+    try:
+        turn = _TURNS.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):  # The pixels are sound all the same.
+        turn = None
     return image.transpose(pillow().Transpose[turn]) if turn else image
 
 
@@ -235,24 +265,12 @@ def _is_16_bit(image: Image) -> bool:
     return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
 
 
-def over_white(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Lay 8-bit pixels whose last channel is alpha over a white ground."""
-    flat = np.empty_like(pixels[..., :-1])
-    for top in range(0, len(pixels), _STRIP_ROWS):
-        strip = pixels[top : top + _STRIP_ROWS].astype(np.uint16)
-        ink = (255 - strip[..., :-1]) * strip[..., -1:]
-        flat[top : top + _STRIP_ROWS] = 255 - (ink + 127) // 255
-    return flat
-
-
-def _eight_bit(image: Image, is_grey: bool) -> NDArray[np.uint8]:
+def _planes(image: Image, is_grey: bool) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
+    """Colour and alpha."""
     if _is_16_bit(image):
-        deep = np.atleast_3d(np.asarray(image))
-        # The high byte, as Pillow takes from 16-bit colour.
-        pixels: NDArray[np.uint8] = (deep >> 8).astype(np.uint8)
-        if "transparency" in image.info:
-            pixels[deep == image.info["transparency"]] = 255
-        return pixels
+        deep = np.atleast_3d(np.asarray(image)).astype(np.uint16)
+        clear = image.info.get("transparency")
+        return deep, None if clear is None else np.where(deep == clear, 0, 255).astype(np.uint8)
     if image.mode in ("I", "F"):
         raise ValueError(
             "its signed, 32-bit or floating-point pixels have no fixed range, "
@@ -260,4 +278,26 @@ def _eight_bit(image: Image, is_grey: bool) -> NDArray[np.uint8]:
         )
     mode = ("L" if is_grey else "RGB") + ("A" if image.has_transparency_data else "")
     pixels = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
-    return over_white(pixels) if mode.endswith("A") else pixels
+    return (pixels[..., :-1], pixels[..., -1:]) if mode.endswith("A") else (pixels, None)
+
+
+def _low_bytes(file: IO[bytes]) -> NDArray[np.uint8]:
+    """Of 16-bit colour Pillow keeps the high bytes. Told the other byte order, it keeps the low."""
+    file.seek(0)
+    with _opened(file) as (image, _):
+        is_grey = _is_grey(image)
+        tiles: list[Any] = cast("Any", image).tile
+        for at, tile in enumerate(tiles):
+            layout, *rest = [tile[3]] if isinstance(tile[3], str) else tile[3]
+            is_big = layout[-1] == "B" or (layout[-1] == "N" and sys.byteorder == "big")
+            # Grey and alpha have no other order, but their four bytes pass for RGBA.
+            layout = "RGBA" if is_grey else layout[:-1] + ("L" if is_big else "B")
+            fields = (*tile[:3], (layout, *rest))
+            tiles[at] = fields if type(tile) is tuple else type(tile)(*fields)
+        pixels = np.asarray(_upright(image))
+        return pixels[..., 1:] if is_grey else pixels
+
+
+def name_of(source: object) -> str:
+    is_path = isinstance(source, str | os.PathLike)
+    return str(source if is_path else getattr(source, "name", "the data"))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minidnn.data import storage
+from minidnn.data.csv_text import lines_of
 from minidnn.data.parts import Options, Part, role
 from minidnn.errors import DataError, listing
 
@@ -51,6 +52,21 @@ def with_partner(path: Path, neighbours: list[Path]) -> list[Path]:
     ]
     namesakes = [other for other in others if _set_name(other) == _set_name(path)]
     return [path, *(namesakes or others)]
+
+
+def as_emnist(part: Part, path: Path) -> Part:
+    """EMNIST stores its images mirrored along the diagonal, and its characters in a third file."""
+    if part.x.shape[1:] in ((28, 28), (784,)):
+        part.x = part.x.reshape(-1, 28, 28).transpose(0, 2, 1)
+    mapping = path.with_name("-".join([*path.name.split("-")[:2], "mapping.txt"]))
+    if mapping.is_file():
+        try:
+            rows = [line.split() for line in lines_of(mapping, "utf-8") if line.strip()]
+            names = {int(row[0]): chr(int(row[1])) for row in rows}
+            part.labels = np.array([names[label] for label in part.labels.ravel().tolist()])
+        except (ValueError, LookupError, OverflowError) as error:
+            raise DataError(f"{mapping}: expected each label with its character's code") from error
+    return part
 
 
 def _set_name(path: Path) -> str:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from minidnn.data import idx, npz, storage
 from minidnn.data.parts import Options, Part
@@ -14,7 +16,11 @@ from minidnn.errors import DataError
 
 SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist-sample.npz"
 SYSTEM_FOLDER = Path("/usr/share/datasets/fashion-mnist")
-URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
+MIRRORS = (
+    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+    "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
+)
+RETRIES = 2  # at each mirror
 MAX_FILE_BYTES = 48_000_000  # no file is larger, packed or not
 
 # SHA-256 of each file unpacked. Debian gzips them anew, so the packed bytes are not Zalando's.
@@ -60,42 +66,66 @@ READERS: dict[str, Callable[[Options], Part]] = {
 
 def _cached(name: str, options: Options) -> Path:
     """The file in the cache, downloaded first if it is missing or damaged."""
-    from http.client import HTTPException
-
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     path = cache / "minidnn" / "fashion-mnist" / name
     if _is_intact(path):
         return path
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-            partial = Path(folder, name)
-            _download(URL + name, partial, options)
-            if not _is_intact(partial):
-                raise OSError("what arrived has the wrong checksum")
-            partial.replace(path)
-    except (OSError, HTTPException) as error:
-        raise DataError(
-            f"cannot download {URL}{name} to {path.parent} ({error}): put the file there, "
-            "install Debian's dataset-fashion-mnist, or use fashion-mnist-sample"
-        ) from error
-    return path
+    failures = []
+    for mirror in MIRRORS:
+        try:
+            _download(mirror, path, options)
+        except (OSError, ValueError) as error:
+            failures.append(f"{mirror}{name} ({error})")
+        else:
+            return path
+    raise DataError(
+        f"cannot download {' or '.join(failures)} to {path.parent}: put the file there, "
+        "install Debian's dataset-fashion-mnist, or use fashion-mnist-sample"
+    )
 
 
-def _download(url: str, path: Path, options: Options) -> None:
-    from urllib.request import urlopen
+def _download(mirror: str, path: Path, options: Options) -> None:
+    import pooch
 
-    with urlopen(url, timeout=30) as response, path.open("wb") as file:
-        total = getattr(response, "length", None)
-        with options.progress(path.name, total=total, unit="B", unit_scale=True) as bar:
-            while file.tell() <= MAX_FILE_BYTES and (data := response.read(1 << 16)):
-                bar.update(file.write(data))
+    def fetch(url: str, partial: str, _: object) -> None:
+        """pooch tries again after a failed request, or a ValueError."""
+        with options.progress(path.name, total=1, unit="B", unit_scale=True) as bar:
+            pooch.HTTPDownloader(_Capped(bar), chunk_size=1 << 16, timeout=30)(url, partial, None)
+        if not _is_intact(Path(partial), path.name):
+            raise ValueError("what arrived has the wrong checksum")
+
+    pooch.get_logger().setLevel("WARNING")  # Its notes would ignore `verbose`.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    files = pooch.Pooch(path.parent, mirror, {path.name: None}, retry_if_failed=RETRIES)
+    files.fetch(path.name, downloader=fetch)
 
 
-def _is_intact(path: Path) -> bool:
+class _Capped:
+    """A progress bar for pooch that stops a download which does not end."""
+
+    def __init__(self, bar: tqdm[Any]) -> None:
+        self._bar, self._bytes, self.total = bar, 0, 0
+
+    def update(self, count: int) -> None:
+        self._bytes += count
+        if self._bytes > MAX_FILE_BYTES:
+            raise OSError("what arrives is too large")
+        self._bar.total = self.total
+        self._bar.update(count)
+
+    def reset(self) -> None:
+        self._bytes = 0
+        self._bar.reset()
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _is_intact(path: Path, name: str | None = None) -> bool:
     try:
         with storage.open_stream(path) as stream:
             content = stream.read(MAX_FILE_BYTES)
     except DataError:
         return False
-    return hashlib.sha256(content).hexdigest() == CHECKSUMS[path.name]
+    return hashlib.sha256(content).hexdigest() == CHECKSUMS[name or path.name]

@@ -21,7 +21,7 @@ from minidnn.data import storage
 from minidnn.data.parts import Options, Part, choose_parts, words
 from minidnn.errors import DataError, listing
 
-_IMAGE_WORDS = {"x", "image", "images", "imgs", "data", "inputs", "features", "pixels"}
+_IMAGE_WORDS = {"x", "image", "images", "imgs", "data", "inputs", "features", "pixels", "signals"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 _CLASS_NAME_KEYS = {"class_names", "classes", "label_names", "target_names"}
 
@@ -84,10 +84,7 @@ class _Archive:
         arrays = [info for info in archive.infolist() if info.filename.endswith(".npy")]
         self.members = {info.filename.removesuffix(".npy"): info for info in arrays}
         if not arrays:
-            raise DataError(
-                f"{path}: this zip file holds no NumPy arrays: "
-                "unpack an archive of images, and save a spreadsheet as CSV"
-            )
+            raise DataError(f"{path}: this zip file holds no NumPy arrays: save a sheet as CSV")
         if len(self.members) != len(arrays):
             raise DataError(f"{path}: two arrays have the same name")
         for info in archive.infolist():

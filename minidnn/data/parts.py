@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from minidnn.errors import DataError, listing, warn
 
@@ -21,15 +22,31 @@ _ROLES = {
     "test": {"test", "testing", "testset", "t10k"},
     "val": {"val", "valid", "validation"},
 }
+_STORES = {
+    *("image", "images", "img", "imgs", "jpegimages", "jpeg", "jpg", "png", "photo", "photos"),
+    *("pictures", "audio", "wav", "wavs", "sounds", "recordings", "clips", "files", "data"),
+    *("fold", "part"),
+}
+_ANNOTATIONS = {"mask", "masks", "labels", "annotations", "annotation", "gt", "segmentation"}
+BY_FOLDER = "folder"  # as `label`, it says that the folders are the classes
 
 
 @dataclass(frozen=True)
 class Options:
     """The arguments of `load`, checked."""
 
-    size: tuple[int, int] | None
-    channels: int | None
-    verbose: bool
+    size: tuple[int, int] | None = None
+    channels: int | None = None
+    verbose: bool = True
+    kind: str | None = None
+    label: str | None = None
+    files: str | None = None
+    skip_bad: bool = False
+    match_case: bool = False
+    sample_rate: int | None = None
+    length: int | None = None
+    depth: int | None = None
+    ground: str = "auto"
 
     def progress(self, description: str, **settings: Any) -> tqdm[Any]:
         from tqdm import tqdm
@@ -49,6 +66,22 @@ class Part:
     class_names: list[str] | None = None
     paths: list[str] | None = None
     test: Part | None = None
+    kind: str | None = None  # "image" or "signal", if the format tells
+    is_padded: bool = False  # whether its signals end with zeros that more may follow
+    sample_rate: int | None = None
+    reading: dict[str, Any] = field(default_factory=dict)
+
+    def both(self) -> list[Part]:
+        return [self] if self.test is None else [self, self.test]
+
+
+class Sample(NamedTuple):
+    """A file and its label."""
+
+    path: Path
+    label: Any
+    part: str = ""  # "train", "test" or "val", if a table tells
+    fault: str = ""  # why it cannot be read, if that is known already
 
 
 def words(name: str) -> list[str]:
@@ -62,6 +95,25 @@ def role(name: str) -> str | None:
     """Which of "train", "test" and "val" a name stands for, if just one."""
     found = [key for key, spellings in _ROLES.items() if spellings.intersection(words(name))]
     return found[0] if len(found) == 1 else None
+
+
+def is_storage(name: str) -> bool:
+    """Whether a folder's name, like "train_images", says only what kind of file it holds."""
+    own = [word for word in words(name) if not role(word)]
+    return bool(own) and (set(own) <= _STORES or is_annotation(name))
+
+
+def is_annotation(name: str) -> bool:
+    own = {word for word in words(name) if not role(word)}
+    return bool(own & _ANNOTATIONS) and own <= {*_ANNOTATIONS, *_STORES, "class", "object"}
+
+
+def spellings(labels: Iterable[str]) -> list[list[str]]:
+    """Groups of labels that differ only in letter case. Single letters are meant to."""
+    groups: dict[str, list[str]] = {}
+    for label in labels:
+        groups.setdefault(label.casefold(), []).append(label)
+    return [alike for alike in groups.values() if len(alike) > 1 and len(alike[0]) > 1]
 
 
 def choose_parts(items: Mapping[str, T], origin: str) -> tuple[list[T], list[T]]:

@@ -7,8 +7,23 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from minidnn.data import cifar, csv_table, csv_text, decoding, folders, idx, named, npz, storage
-from minidnn.data.parts import Options, Part, choose_parts, role
+from minidnn.data import (
+    archives,
+    cifar,
+    csv_table,
+    csv_text,
+    folders,
+    idx,
+    label_tables,
+    layouts,
+    named,
+    npz,
+    parquet,
+    storage,
+    ts,
+)
+from minidnn.data.folders import Folder
+from minidnn.data.parts import BY_FOLDER, Options, Part, choose_parts, role
 from minidnn.errors import DataError, listing, warn
 
 _HEAD_BYTES = 1 << 14
@@ -16,31 +31,37 @@ _HEAD_BYTES = 1 << 14
 # In order of preference, for a folder that holds the same data in several formats.
 _READERS: dict[str, Callable[[list[Path], Options], Part]] = {
     "IDX": idx.read,
-    "CIFAR-10": cifar.read,
+    "CIFAR-10": cifar.TEN.read,
+    "CIFAR-100": cifar.HUNDRED.read,
     ".npz": npz.read,
+    "Parquet": parquet.read,
+    ".ts": ts.read,
     "CSV": csv_table.read,
 }
 # A damaged file is known by its name, so that its reader reports it and it is not passed over.
 _USUAL_NAMES = {
     "IDX": r"idx\d|ubyte|\.idx$",
     "CIFAR-10": r"batch.*\.bin$",
+    "CIFAR-100": r"^(train|test)\.bin$",
     ".npz": r"\.npz$",
+    "Parquet": r"\.parquet$",
+    ".ts": r"(train|test)\.ts$",
     "CSV": r"\.[ct]sv$",
 }
 _ADVICE = {
-    rb".{257}ustar": "this is a tar archive: unpack it, and load the folder",
+    rb"7z\xbc\xaf|Rar!|BZh|\xfd7zXZ": "only .zip and .tar.gz archives are read: unpack it",
     rb"\x93NUMPY": "this is a single array: save images and labels with numpy.savez(x=, y=)",
     rb"\x80[\x02-\x05]": "pickles are never loaded: for CIFAR-10, get the binary version",
     rb"\xd0\xcf\x11\xe0": "this is an Office file: save it as CSV",
     rb"\Z": "the file is empty",
 }
-_FORMATS = "a folder of images for each class, IDX, CIFAR-10 binary, .npz or CSV"
+_FORMATS = "a folder of images for each class, IDX, CIFAR binary, .npz, CSV, .ts, Parquet or sounds"
 
 
 def read(path: Path, options: Options) -> Part:
     with storage.reading(path):
         if path.is_dir():
-            return _read_folder(path, options)
+            return _read_folder(folders.scan(path), options)
         if path.is_file():
             return _read_file(path, options)
         if path.exists():
@@ -52,53 +73,78 @@ def read(path: Path, options: Options) -> Part:
 
 def _read_file(path: Path, options: Options) -> Part:
     head = _head(path)
+    if archives.is_archive(path, head):
+        return archives.read(path, options, lambda at: _read_folder(folders.scan(at), options))
     kind = _kind(path, head)
     if kind is None or not head:
         raise DataError(f"{path}: {_advice(head)}")
     files = [path]
     if kind == "IDX":
         files = idx.with_partner(path, _data_files(path.parent).get(kind, []))
-    return _READERS[kind](files, options)
+    if kind == "CSV" and _may_list_files(files, options):
+        listed = layouts.read_tables(folders.scan(path.parent), options, files)
+        if listed is not None:
+            return listed
+    return _read_part(kind, files, options)
 
 
-def _read_folder(folder: Path, options: Options) -> Part:
-    subfolders, files = folders.contents(folder)
-    pictured = [path for path in subfolders if folders.holds_images(path)]
-    found = _data_files(folder)
+def _read_folder(folder: Folder, options: Options) -> Part:
+    found = _data_files(folder.path)
     # Beside data files, one plain folder of pictures is more likely figures than a lone class.
-    if pictured and not (found and len(pictured) == 1 and folders.own_images(pictured[0])):
-        return folders.read(folder, options)
+    if folder.filled and not (found and len(folder.filled) == 1 and folder.filled[0].samples):
+        return layouts.read(folder, options)
+    has_samples = folder.samples or folder.filled
+    if has_samples and (not found or options.label == BY_FOLDER):
+        return layouts.read(folder, options)
+    if has_samples and list(found) == ["CSV"] and _may_list_files(found["CSV"], options):
+        listed = layouts.read_tables(folder, options, label_tables.candidates(folder))
+        if listed is not None:
+            return listed
     if found:
-        kind, *others = (kind for kind in _READERS if kind in found)
-        if others:
-            warn(f"{folder}: read the {kind} files, and left out the {' and '.join(others)} ones")
-        train, test = choose_parts({path.name: path for path in found[kind]}, str(folder))
-        part = _read_part(kind, train, options)
-        if test:
-            if part.test is not None:
-                raise DataError(f"{test[0]}: is a second test part, as {train[0].name} has its own")
-            part.test = _read_part(kind, test, options)
-        return part
-    if folders.own_images(folder):
-        return folders.read(folder, options)  # which explains that they lack classes
-    if len(subfolders) == 1:
-        return _read_folder(subfolders[0], options)
-    if not subfolders and len(files) == 1:
-        return read(files[0], options)
-    names = [path.name for path in subfolders + files]
+        return _read_data_files(folder.path, found, options)
+    if len(folder.folders) == 1:
+        return _read_folder(folder.folders[0], options)
+    if not folder.folders and len(folder.files) == 1:
+        return read(next(iter(folder.files)), options)
+    names = [below.name for below in folder.folders] + [path.name for path in folder.files]
     raise DataError(
-        f"{folder}: expected {_FORMATS}, found "
+        f"{folder.path}: expected {_FORMATS}, found "
         + (f"no images or data in {listing(names)}" if names else "an empty folder")
     )
 
 
+def _may_list_files(tables: list[Path], options: Options) -> bool:
+    return options.files is not None or any(map(label_tables.could_name_files, tables))
+
+
+def _read_data_files(folder: Path, found: dict[str, list[Path]], options: Options) -> Part:
+    kind, *others = (kind for kind in _READERS if kind in found)
+    if others:
+        warn(f"{folder}: read the {kind} files, and left out the {' and '.join(others)} ones")
+    train, test = choose_parts({path.name: path for path in found[kind]}, str(folder))
+    if kind == "Parquet":  # The parts' files are decoded to one shape, so they go together.
+        return parquet.read(train, options, test)
+    part = _read_part(kind, train, options)
+    if test:
+        if part.test is not None:
+            raise DataError(f"{test[0]}: is a second test part, as {train[0].name} has its own")
+        part.test = _read_part(kind, test, options)
+    return part
+
+
 def _read_part(kind: str, files: list[Path], options: Options) -> Part:
-    if kind in (".npz", "CSV") and len(files) > 1:
+    if kind in (".npz", ".ts", "CSV") and len(files) > 1:
         raise DataError(
             f"{files[0].parent}: holds several {kind} files "
             f"({listing([path.name for path in files])}): load one, or name them train and test"
         )
-    return _READERS[kind](files, options)
+    if options.files and kind != "Parquet":
+        raise DataError(f"{files[0]}: has no column {options.files!r} that names files beside it")
+    if options.label and kind not in ("CSV", "Parquet", "CIFAR-100"):
+        raise DataError(f"{files[0]}: has no columns for label= to choose from")
+    part = _READERS[kind](files, options)
+    is_emnist = kind in ("IDX", "CSV") and files[0].name.lower().startswith("emnist")
+    return idx.as_emnist(part, files[0]) if is_emnist else part
 
 
 def _data_files(folder: Path) -> dict[str, list[Path]]:
@@ -112,8 +158,8 @@ def _data_files(folder: Path) -> dict[str, list[Path]]:
             kind = _kind(path, _head(path))
         except DataError:
             kind = _kind_by_name(path)
-        # Any text and any zip file gets this far, so these two must also be named as data.
-        if kind in (".npz", "CSV") and not _is_named_as_data(path, kind):
+        # Any text and any zip file gets this far, so these must also be named as data.
+        if kind in (".npz", ".ts", "CSV") and not _is_named_as_data(path, kind):
             continue
         if kind is not None:
             found.setdefault(kind, []).append(path)
@@ -122,7 +168,8 @@ def _data_files(folder: Path) -> dict[str, list[Path]]:
 
 def _is_named_as_data(path: Path, kind: str) -> bool:
     is_plain = path.suffix.lower() in ("", ".txt", ".dat", ".data", ".gz")
-    return _kind_by_name(path) == kind or (is_plain and role(path.name) is not None)
+    is_ts = kind == ".ts" and path.suffix.lower() == ".ts"
+    return is_ts or _kind_by_name(path) == kind or (is_plain and role(path.name) is not None)
 
 
 def _head(path: Path) -> bytes:
@@ -134,15 +181,18 @@ def _kind(path: Path, head: bytes) -> str | None:
     size = path.stat().st_size
     if head.startswith((b"PK\3\4", b"PK\5\6")):
         return ".npz"
-    # CIFAR-10 has no header, so its first pixels can look like one, or like text.
-    is_cifar = cifar.could_begin(head) and size % cifar.RECORD_BYTES == 0
-    if idx.has_magic(head) and not (is_cifar and idx.file_size(head) != size):
+    if head.startswith(b"PAR1"):
+        return "Parquet"
+    # CIFAR has no header, so its first pixels can look like one, or like text.
+    begun = [variant for variant in (cifar.TEN, cifar.HUNDRED) if variant.could_begin(head)]
+    whole = next((variant.name for variant in begun if size % variant.record_bytes == 0), None)
+    if idx.has_magic(head) and not (whole and idx.file_size(head) != size):
         return "IDX"
-    if csv_text.is_text(head) and not (is_cifar and b"\n" not in head):
-        return "CSV"
+    if csv_text.is_text(head) and not (whole and b"\n" not in head):
+        return ".ts" if ts.could_begin(head) or _kind_by_name(path) == ".ts" else "CSV"
     # Cut or gzipped, a batch has no telling size. Several labels in a row must tell it.
-    is_cut_cifar = cifar.could_begin(head) and len(head) > 2 * cifar.RECORD_BYTES
-    return "CIFAR-10" if is_cifar else _kind_by_name(path) or ("CIFAR-10" if is_cut_cifar else None)
+    cut = next((variant.name for variant in begun if len(head) > 2 * variant.record_bytes), None)
+    return whole or _kind_by_name(path) or cut
 
 
 def _kind_by_name(path: Path) -> str | None:
@@ -151,7 +201,7 @@ def _kind_by_name(path: Path) -> str | None:
 
 
 def _advice(head: bytes) -> str:
-    if decoding.image_format(head):
-        return "this is one image: a data set is a folder with a folder of images for each class"
+    if kind := folders.kind_by_content(head):
+        return f"this is one {kind}: a data set is a folder with a folder of them for each class"
     matches = (advice for start, advice in _ADVICE.items() if re.match(start, head, re.DOTALL))
     return next(matches, f"expected {_FORMATS}, found a file that begins with {head[:8]!r}")

@@ -91,8 +91,10 @@ def chunks(array: Any) -> Iterator[NDArray[Any]]:
 
 
 def concatenate(blocks: Iterator[NDArray[Any]]) -> NDArray[Any]:
-    """Join one or more blocks of one dtype along their first axis, on disk if they are large."""
-    first = next(blocks)
+    """Join blocks of one dtype along their first axis, on disk if they are large."""
+    first = next(blocks, None)
+    if first is None:
+        return np.empty(0)
     flat = spool(block.tobytes() for block in chain([first], blocks))
     return flat.view(first.dtype).reshape(-1, *first.shape[1:])
 

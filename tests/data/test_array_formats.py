@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import struct
-import tarfile
 import zipfile
 
 import numpy as np
@@ -131,6 +130,39 @@ class TestCifar:
         write(tmp_path / "data_batch_2.bin", content)
         with pytest.raises(DataError, match=rf"data_batch_2\.bin: .*{message}"):
             load(tmp_path)
+
+
+class TestCifar100:
+    FINE, COARSE = (99, 0, 42, 0), (19, 4, 8, 4)
+
+    def records(self):
+        rows = zip(self.COARSE, self.FINE, COLOUR, strict=True)
+        return b"".join(bytes([coarse]) + cifar_bytes([x], [fine]) for coarse, fine, x in rows)
+
+    @pytest.mark.parametrize("label, expected", [(None, FINE), ("coarse", COARSE)])
+    def test_both_labels_with_their_names(self, tmp_path, label, expected):
+        write(tmp_path / "train.bin", self.records())
+        write(tmp_path / "test.bin", self.records()[:3074])
+        write(tmp_path / "fine_label_names.txt", csv_text([f"fine{n}"] for n in range(100)))
+        write(tmp_path / "coarse_label_names.txt", csv_text([f"coarse{n}"] for n in range(20)))
+        data = load(tmp_path, label=label)
+        assert_holds(data, COLOUR, expected)
+        assert labels_of(data.test) == [f"{label or 'fine'}{expected[0]}"]
+
+    def test_a_cut_file(self, tmp_path):
+        with pytest.raises(DataError, match="no whole number of CIFAR-100 records"):
+            load(write(tmp_path / "train.bin", self.records()[:-1]))
+
+
+def test_emnist_is_upright_and_has_its_characters(tmp_path):
+    x = noise(4, 28, 28)
+    write_idx(tmp_path, "emnist-letters-train", x.transpose(0, 2, 1), Y + 1, ".gz")
+    write_idx(tmp_path, "emnist-letters-test", x[:1].transpose(0, 2, 1), [3], ".gz")
+    assert_holds(load(tmp_path), x, Y)
+    write(tmp_path / "emnist-letters-mapping.txt", "1 65 97\n2 66 98\n3 67 99\n")
+    data = load(tmp_path)
+    assert_holds(data.test, x[:1], [2])
+    assert labels_of(data) == ["B", "A", "C", "B"]
 
 
 def load_npz(folder, options=None, **arrays):
@@ -266,8 +298,8 @@ def test_a_folder_of_train_and_test_files(tmp_path):
         (image_bytes(X[0]), "this is one image"),
         (pickle.dumps({"data": X}), "pickles are never loaded"),
         (b"\x93NUMPY\1\0", "a single array"),
-        (tarfile.TarInfo("photos").tobuf(), "unpack it"),
-        (zipped(photo=b""), "holds no NumPy arrays"),
+        (b"Rar!\x1a\7\0", "unpack it"),
+        (zipped(**{"[Content_Types].xml": b""}), "save a sheet as CSV"),
         (npz_bytes(x=X, y=Y)[:-9], "damaged or cut short"),
         (b"\xff\0\1\2", "expected a folder of images for each class, IDX"),
     ],

@@ -106,7 +106,6 @@ def test_sizes_are_compared_upright(tmp_path):
         (["train/a/1.png", "test/b/1.png"], [], r"1\.png: class 'b' is only in the test part"),
         (["a/1.png", "b/1.png", "stray.png"], [], r"stray\.png: has no class"),
         (["1.png", "2.png"], [], r"1\.png: has no class"),
-        (["train/a/1.png", "test/1.png"], [], r"test.1\.png: has no class"),
         (["train/1.png", "test/1.png"], [], r"train.1\.png: has no class"),
         (["train/a/1.png"], ["test/.keep"], "test: is empty"),
         (["valid/day/1.png", "invalid/day/1.png"], [], "classes or parts"),

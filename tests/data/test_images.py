@@ -1,5 +1,6 @@
 import io
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageFile
 from support.data_files import image_bytes, noise, png_bytes, write
 
-from minidnn.data import read_image
+from minidnn.data import load, read_image
 from minidnn.data.images import conform
 from minidnn.errors import ArgumentError, DataError, ShapeError
 
@@ -81,6 +82,87 @@ def test_sixteen_bit_grey_with_alpha_stays_grey():
     deep = (np.dstack([GREY, np.full_like(GREY, 255)]).astype(np.uint16) * 257).astype(">u2")
     data = png_bytes(9, 6, 16, 4, [row.tobytes() for row in deep])
     assert_array_equal(read_image(data), GREY[..., None], strict=True)
+
+
+def deep_png(levels):
+    height, width, channels = levels.shape
+    rows = [row.tobytes() for row in levels.astype(">u2")]
+    return png_bytes(width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], rows)
+
+
+@pytest.mark.parametrize("top, depth", [(255, 8), (1023, 10), (4095, 12)])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_sixteen_bit_files_keep_their_levels(tmp_path, top, depth, channels):
+    colours = 1 if channels < 3 else 3
+    levels = np.random.default_rng(0).integers(0, top + 1, (2, 6, 9, colours), np.uint16)
+    levels[1] //= 8
+    solid = np.full((6, 9, channels - colours), 65535)
+    paths = [
+        write(tmp_path / name / "1.png", deep_png(np.dstack([image, solid])))
+        for name, image in zip("ab", levels, strict=True)
+    ]
+    data = load(tmp_path)
+    assert_array_equal(data.x, levels, strict=True)
+    assert data.reading["depth"] == depth
+    assert_array_equal(read_image(paths[1]), levels[1], strict=True)
+    assert_array_equal(read_image(paths[0], depth=16), (levels[0] >> 8).astype("u1"), strict=True)
+
+
+def test_one_depth_serves_a_whole_set(tmp_path):
+    dark = GREY.astype(np.uint16)
+    write(tmp_path / "a" / "1.png", image_bytes(dark * 16))
+    other = write(tmp_path / "b" / "1.png", image_bytes(dark * 257))
+    assert_array_equal(load(tmp_path).x[..., 0], [GREY // 16, GREY], strict=True)
+    write(other, image_bytes(GREY))
+    assert_allclose(load(tmp_path).x[..., 0], [dark * 16, dark * (4095 / 255)], atol=0.5)
+    write(other.with_name("2.png"), image_bytes(GREY))
+    with pytest.warns(UserWarning, match="depth=12 keeps their levels"):
+        assert load(tmp_path).x.dtype == np.uint8
+    assert_array_equal(load(tmp_path, depth=12).x[0, ..., 0], dark * 16)
+
+
+def test_white_strokes_go_over_black():
+    cover = np.where(GREY > 200, 255, GREY // 2).astype(np.uint8)
+    strokes = np.dstack([np.full((6, 9, 3), 255, np.uint8), cover])
+    assert_array_equal(read_image(image_bytes(strokes), channels=1)[..., 0], cover)
+    assert_array_equal(conform(strokes, None, 1)[..., 0], cover)
+    assert read_image(image_bytes(strokes), ground="white").min() == 255
+    strokes[..., :3] = 0
+    assert_array_equal(read_image(image_bytes(strokes), channels=1)[..., 0], 255 - cover)
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0garbage", b"Exif\0\0II*\0", b"Exif\0\0"])
+@pytest.mark.parametrize("settings", [{}, {"dpi": (72, 72)}])
+def test_broken_exif_does_not_spoil_the_pixels(exif, settings):
+    data = image_bytes(RGB, "JPEG", exif=exif, **settings)
+    assert_array_equal(read_image(data), read_image(image_bytes(RGB, "JPEG")))
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "TIFF"])
+def test_an_animation_gives_its_first_frame(tmp_path, kind):
+    data = image_bytes(GREY, kind, save_all=True, append_images=[Image.fromarray(~GREY)])
+    with pytest.warns(UserWarning, match="first of several frames"):
+        assert_array_equal(read_image(data)[..., 0], GREY)
+    for name in "ab":
+        write(tmp_path / name / "1", data)
+    with pytest.warns(UserWarning, match="first of several frames") as caught:
+        assert_array_equal(load(tmp_path).x[..., 0], [GREY, GREY])
+    assert len(caught) == 1
+
+
+@pytest.mark.ci
+def test_heic():
+    import pillow_heif
+
+    photo, file = Image.fromarray(RGB).resize((96, 64)), io.BytesIO()
+    pillow_heif.from_pillow(photo).save(file, quality=-1, chroma=444)
+    assert_allclose(read_image(file.getvalue()), np.asarray(photo), atol=3)
+
+
+def test_heic_without_its_library(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(DataError, match="HEIC is not supported without pillow-heif"):
+        read_image(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
 
 
 def test_a_palette_gives_colours_or_raw_indices():
@@ -177,7 +259,6 @@ BROKEN = {
     "too short for its 9000×9000": (
         JPEG[:FRAME_SIZE_AT] + struct.pack(">HH", 9000, 9000) + JPEG[FRAME_SIZE_AT + 4 :]
     ),
-    "HEIC is not supported": b"\0\0\0\x18ftypheic\0\0\0\0mif1heic",
     "it is empty": b"",
     "content is none of JPEG": b"<html>404</html>",
     "it is truncated": PNG[:-30],
@@ -185,7 +266,6 @@ BROKEN = {
     "rows of pixels are missing": png_bytes(4, 3, 8, 0, [b"abcd"] * 2),
     "exceed the limit": png_bytes(12_000, 12_000, 8, 0, [b"abcd"]),
     "no fixed range": image_bytes(GREY.astype(np.float32), "TIFF"),
-    "several frames": image_bytes(RGB, "GIF", save_all=True, append_images=[Image.fromarray(GREY)]),
 }
 
 

@@ -4,6 +4,10 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
+import time
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +40,7 @@ def test_the_sample_loads_without_pillow_and_importing_is_light():
 import sys
 sys.modules["PIL"] = None
 from minidnn.data import load, read_image
-assert not {"chardet", "tqdm", "minidnn.data.sources", "urllib.request"} & set(sys.modules)
+assert not {"chardet", "pooch", "tqdm", "minidnn.data.sources", "urllib.request"} & set(sys.modules)
 assert load("fashion-mnist-sample", size=28, channels=3).x.shape == (3000, 28, 28, 3)
 read_image(b"")
 """
@@ -61,6 +65,10 @@ def test_the_sample_is_what_the_script_cuts_from_the_checksummed_set(tmp_path):
     assert fingerprint(cut.test) == fingerprint(embedded.test)
 
 
+def test_the_mirrors_use_https():
+    assert len(named.MIRRORS) > 1 and all(url.startswith("https://") for url in named.MIRRORS)
+
+
 class TestDownload:
     X = noise(10, 28, 28)
     FIRST = "train-images-idx3-ubyte.gz"
@@ -76,9 +84,43 @@ class TestDownload:
             for name in named.CHECKSUMS
         }
         monkeypatch.setattr(named, "CHECKSUMS", checksums)
-        monkeypatch.setattr(named, "URL", self.mirror.as_uri() + "/")
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(named, "SYSTEM_FOLDER", tmp_path / "absent")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        self.requests, self.outages = requests, outages = [], []
+
+        class Handler(SimpleHTTPRequestHandler):
+            def do_GET(self):
+                requests.append(self.path)
+                return self.send_error(outages.pop()) if outages else super().do_GET()
+
+            def log_message(self, *_):
+                pass
+
+        with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+            self.url = f"http://127.0.0.1:{server.server_port}"
+            monkeypatch.setattr(named, "MIRRORS", (f"{self.url}/mirror/",))
+            threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+            yield
+            server.shutdown()
+
+    def test_is_tried_again(self, capsys):
+        self.outages += [503, 503]
+        assert len(load("fashion-mnist", verbose=False)) == 10
+        assert len(self.requests) == 6
+        assert capsys.readouterr() == ("", "")
+
+    def test_goes_on_to_the_next_mirror(self, monkeypatch):
+        write(self.mirror.with_name("wrong") / self.FIRST, "<html>Please sign in</html>")
+        monkeypatch.setattr(named, "MIRRORS", (f"{self.url}/wrong/", f"{self.url}/mirror/"))
+        assert_array_equal(load("fashion-mnist").x[..., 0], self.X)
+        assert self.requests[:4] == [f"/wrong/{self.FIRST}"] * 3 + [f"/mirror/{self.FIRST}"]
+
+    def test_stops_at_its_limit(self, monkeypatch):
+        monkeypatch.setattr(named, "MAX_FILE_BYTES", 1000)
+        with pytest.raises(DataError, match="too large"):
+            load("fashion-mnist")
 
     def test_happens_once(self):
         load("fashion-mnist")

@@ -1,0 +1,62 @@
+"""Loading in a process of its own: under caps on memory and time, and in an ASCII locale."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support.data_files import image_bytes, noise, write
+
+pytestmark = pytest.mark.ci
+
+PNG = image_bytes(noise(4, 4))
+CAPPED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (600 << 20,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (6, 6))
+from minidnn.data import load
+load(sys.argv[1], kind=sys.argv[2] or None)
+"""
+
+
+def run(script, *arguments, **environment):
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment}
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+@pytest.mark.parametrize(
+    "name, first_row, source, kind",
+    [
+        ("a.csv", "label,p0,p1,p2,p3", "a.csv", ""),
+        ("a.csv", "café,1,2,3,4", "a.csv", "signal"),
+        ("A_TRAIN.tsv", "1\t0.5\t0.25", "", ""),
+        ("A_TRAIN.ts", "@problemName A", "A_TRAIN.ts", ""),
+        ("labels.csv", "file,label", "", "image"),
+    ],
+)
+def test_a_row_of_eight_gigabytes_is_refused_at_once(tmp_path, name, first_row, source, kind):
+    if kind == "image":
+        write(tmp_path / "images" / "1.png", PNG)
+    os.truncate(write(tmp_path / name, first_row + "\n1"), 8 << 30)
+    error = run(CAPPED, tmp_path / source, kind).stderr.splitlines()[-1]
+    assert "DataError" in error and name in error
+    assert "row 2: is longer than" in error or "is not text" in error
+
+
+def test_names_with_accents_in_an_ascii_locale(tmp_path):
+    table = "file,label\nété.png,café\n"
+    write(tmp_path / "folder" / "café" / "1.png", PNG)
+    write(tmp_path / "table" / "été.png", PNG)
+    write(tmp_path / "table" / "labels.csv", table)
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        archive.writestr("café/1.png", PNG)
+    script = """
+import sys, minidnn
+for source in sys.argv[1:]:
+    print(ascii(minidnn.data.load(source).class_names))
+"""
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = run(script, *tmp_path.iterdir(), **locale)
+    assert result.stdout.split() == [ascii(["café"])] * 3, result.stderr
