@@ -272,6 +272,28 @@ def recipe(
     return models.recipe(models.Settings(name, epochs, backend=backend, seed=seed), *sizes)
 
 
+AUGMENTATIONS: dict[str, Callable[[], nn.Layer]] = {
+    "flip": nn.RandomFlip,
+    "affine": lambda: nn.RandomAffine(15, 0.1, (0.8, 1.2)),
+    "colour": lambda: nn.RandomColor(0.3, 0.3, 0.3),
+    "erase": nn.RandomErase,
+}
+
+
+def augmented_recipe(names: list[str], shape: Shape, backend: str) -> nn.Network:
+    made = models.recipe(models.Settings(backend=backend), shape, CLASSES, samples=2000).network
+    scaling, *rest = (
+        type(layer)(**layer.get_config())
+        for layer in made.layers
+        if not type(layer).__name__.startswith("Random")
+    )
+    net = nn.Sequential(
+        [scaling, *(AUGMENTATIONS[name]() for name in names), *rest], shape, backend
+    )
+    net.compile("adamw", nn.SoftmaxCrossEntropy(0.1))
+    return net
+
+
 def pooling_network(name: str, backend: str) -> nn.Network:
     shape, layer = POOLINGS[name]
     return nn.Sequential([layer()], shape[1:], backend)

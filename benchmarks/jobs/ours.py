@@ -39,6 +39,14 @@ def train(training: Training) -> Job:
     return Job(lambda: training.fit(net, x, y), answer, training.steps * training.epochs)
 
 
+def augmented(names: list[str], backend: str, threads: int, steps: int) -> Job:
+    """The default recipe at 64×64, with these of AUGMENTATIONS in place of its own."""
+    training = Training("default", backend, steps, threads=threads, input_shape=(64, 64, 3))
+    net = workloads.augmented_recipe(names, (64, 64, 3), backend)
+    x, y = training.data()
+    return Job(lambda: training.fit(net, x, y), steps=steps)
+
+
 def working_memory(training: Training) -> int:
     """The most that building and training the network adds to a process that holds the data."""
     x, y = training.data()

@@ -14,7 +14,8 @@ from benchmarks.jobs.ours import Training
 from benchmarks.results import Table, figure
 from benchmarks.sections import Session
 from benchmarks.workers import LOW_PRECISION_TOLERANCE, TOLERANCE, Entry, Side, Worker
-from benchmarks.workloads import BATCH, NETWORKS, POOLINGS, SMALL, flops_per_sample
+from benchmarks.workloads import AUGMENTATIONS, BATCH, NETWORKS, POOLINGS, SMALL, flops_per_sample
+
 
 # It ends with this process, even one that is killed.
 BUSY_LOOP = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
@@ -87,6 +88,25 @@ def pooling(session: Session) -> Iterator[Table]:
         for seconds in (ours, theirs):
             row += [figure(seconds * 1e3), f"{seconds / copy:.1f}"]
         table.rows.append([*row, f"{theirs / ours:.2f}"])
+    yield table
+
+
+def augmentation(session: Session) -> Iterator[Table]:
+    table = Table(
+        "Augmentation",
+        f"A step of the default recipe on {BATCH} colour images of 64×64: with no augmentation, "
+        "and with a flip, an affine move, all three colour changes and erasing together.",
+        ["threads", "without, ms", "with, ms", "added"],
+    )
+    for threads in (1, THREADS):
+        settings = session.backend, threads, 1 if session.quick else 4
+        entries = {
+            label: [Entry(session.ours, "ours.augmented", (names, *settings))]
+            for label, names in (("without", []), ("with", list(AUGMENTATIONS)))
+        }
+        plain, augmented = session.method.race(entries).values()
+        times = figure(plain * 1e3), figure(augmented * 1e3)
+        table.rows.append([str(threads), *times, f"{augmented / plain - 1:.1%}"])
     yield table
 
 

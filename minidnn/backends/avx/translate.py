@@ -69,7 +69,7 @@ def _warp(emitter: Emitter, op: ops.Warp) -> None:
     _, height, width, channels = op.x.shape
     fields = {**_same(op, "x matrix y"), "mode": f"WARP_{op.mode.upper()}"}
     fields.update(height=height, width=width, channels=channels)
-    fields["framed"] = scratch((height + 3) * (width + 3) * channels + 4)  # See resampling.h.
+    fields["framed"] = scratch((height + 3) * (width + 3) * channels + emitter.lanes)
     if op.mode == "nearest":
         fields.update(offset=ops.NEAREST_OFFSET, outside=-1 if op.x.dtype == np.int32 else 0)
     cycles = emitter.cycles.warp * emitter.per_sample(op.x)

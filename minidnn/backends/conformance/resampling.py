@@ -47,7 +47,7 @@ def _motion(sketch: Sketch, **settings: Any) -> None:
 def cases() -> Iterator[Case]:
     for batch, outer, inner in ((1, 1, 131), (3, 4, 1), (19, 3, 16)):
         yield Case(f"resample-{inner}", _resample, batch, outer=outer, inner=inner)
-    for shape in ((6, 7, 3), (3, 70, 1), (1, 9, 4), (5, 1, 2), (4, 5, 17)):
+    for shape in ((5, 19, 3), (3, 70, 1), (1, 33, 4), (5, 1, 2), (4, 5, 17)):
         yield Case(f"warp-{shape[-1]}", _warp, 19, shape=shape)
     yield Case("draw-one", _draw, 19, size=1, normal=False)
     yield Case("draw-uniform", _draw, size=37, normal=False)

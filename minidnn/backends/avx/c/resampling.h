@@ -77,34 +77,52 @@ OUTLINED void frame_sample(const WarpArguments *a, const float *x) {
         memset(done, a->outside, (size_t)(row - done) * sizeof(float));
         copy(row, x + i * length, length);
     }
-    memset(done, a->outside, (size_t)(2 * line + 2 * a->channels + 4) * sizeof(float));
+    memset(done, a->outside, (size_t)(2 * line + 2 * a->channels + LANES) * sizeof(float));
 }
-
-typedef float four __attribute__((vector_size(4 * sizeof(float)), aligned(4), may_alias));
 
 #define BLEND(from, to, share) ((from) + (share) * ((to) - (from)))
 
-// Up to four channels are one piece, whose excess the next pixel overwrites while y has `room`.
+// With up to four channels, a cell and its right neighbour come in one load of eight. Stores are of
+// eight too, and the next overwrites the excess, so this stops before y runs out of `room`.
+// Returns how many pixels it has done.
+INLINE ptrdiff_t blend_narrow(const WarpArguments *a, const WarpRun *run, int pixels, float *y,
+                              ptrdiff_t room) {
+    ptrdiff_t at = 0;
+#ifdef EIGHTS
+    int channels = a->channels;
+    const float *lower = a->framed + framed_line(a);
+    ivec lanes = lane_numbers(), second = lanes >= channels;
+    ivec lefts = lanes + (second & (8 - channels)), rights = lefts + channels;
+    for (; channels <= 4 && at + LANES <= pixels && (at + LANES) * channels + 8 <= room;
+         at += LANES) {
+        vec downs = load(run->down + at), acrosses = load(run->right + at);
+        UNROLL for (int i = 0; i < LANES; i += EIGHTS) {
+            vec down = EIGHTS > 1 ? permute(downs, i + lanes / 8) : splat(run->down[at + i]);
+            vec across = EIGHTS > 1 ? permute(acrosses, i - second) : splat(run->right[at + i]);
+            vec upper = load_eights(a->framed, run->corner + at + i);
+            vec pairs = BLEND(upper, load_eights(lower, run->corner + at + i), down);
+            vec left = EIGHTS > 1 ? permute(pairs, lefts) : pairs;
+            vec right = permute(pairs, EIGHTS > 1 ? rights : lanes + channels);
+            store_eight(y + (at + i) * channels, BLEND(left, right, across));
+        }
+    }
+#else
+    (void)a, (void)run, (void)pixels, (void)y, (void)room;
+#endif
+    return at;
+}
+
+// Whole vectors are loaded and stored here too, however few the channels.
 INLINE void blend_run(const WarpArguments *a, const WarpRun *run, int pixels, float *y,
                       ptrdiff_t room) {
-    ptrdiff_t channels = a->channels, line = framed_line(a), at = 0;
-    ptrdiff_t pieces = channels > 4 || room < 4 ? 0 : least(pixels, (room - 4) / channels + 1);
-    for (; at < pieces; at++, y += channels) {
-        const float *upper = a->framed + run->corner[at], *lower = upper + line;
-        four left = BLEND(*(const four *)upper, *(const four *)lower, run->down[at]);
-        four right = BLEND(*(const four *)(upper + channels), *(const four *)(lower + channels),
-                           run->down[at]);
-        *(four *)y = BLEND(left, right, run->right[at]);
-    }
-    for (; at < pixels; at++, y += channels)
+    ptrdiff_t channels = a->channels, line = framed_line(a);
+    for (ptrdiff_t at = blend_narrow(a, run, pixels, y, room); at < pixels; at++)
         for (ptrdiff_t c = 0; c < channels; c += LANES) {
-            vec sides[2];
-            UNROLL for (int side = 0; side < 2; side++) {
-                const float *upper = a->framed + run->corner[at] + side * channels + c;
-                vec from = load_part(upper, channels - c);
-                sides[side] = BLEND(from, load_part(upper + line, channels - c), run->down[at]);
-            }
-            store_part(y + c, BLEND(sides[0], sides[1], run->right[at]), channels - c);
+            const float *left = a->framed + run->corner[at] + c, *right = left + channels;
+            vec from = BLEND(load(left), load(left + line), run->down[at]);
+            vec to = BLEND(load(right), load(right + line), run->down[at]);
+            ptrdiff_t element = at * channels + c;
+            store_part(y + element, BLEND(from, to, run->right[at]), room - element);
         }
 }
 

@@ -178,6 +178,20 @@ INLINE vec with_sign_of(vec size, vec v) {
 }
 INLINE ivec is_finite(vec v) { return magnitude(v) < (real)INFINITY; }
 
+// A vector in groups of eight lanes, each loaded from its own offset. Only the wide sets have it.
+#if defined(USE_AVX512)
+#define EIGHTS 2
+INLINE vec load_eights(const real *from, const int *offsets) {
+    vec low = _mm512_castps256_ps512(_mm256_loadu_ps(from + offsets[0]));
+    return _mm512_insertf32x8(low, _mm256_loadu_ps(from + offsets[1]), 1);
+}
+INLINE void store_eight(real *to, vec v) { _mm256_storeu_ps(to, _mm512_castps512_ps256(v)); }
+#elif defined(USE_AVX2)
+#define EIGHTS 1
+INLINE vec load_eights(const real *from, const int *offsets) { return load(from + offsets[0]); }
+INLINE void store_eight(real *to, vec v) { store(to, v); }
+#endif
+
 // Pooling's rule: the first maximum wins, and NaN propagates.
 #if defined(USE_AVX512)
 // The vector extensions would move each mask out of its register and back.

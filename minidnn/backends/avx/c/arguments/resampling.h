@@ -11,7 +11,7 @@ typedef struct {
     const void *x; // The nearest cell may be a label.
     void *y;
     const float *matrix;
-    float *framed; // Scratch for one sample and its frame; see resampling.h.
+    float *framed; // Scratch for one sample, its frame and a vector; see resampling.h.
     WarpMode mode;
     int height, width, channels;
     int outside;  // For the nearest cell: the bits that lie outside x,
