@@ -22,6 +22,7 @@ SECTIONS = {
     "train": speed.train,
     "predict": speed.predict,
     "pooling": speed.pooling,
+    "augmentation": speed.augmentation,
     "numpy": speed.numpy,
     "contention": speed.contention,
     "memory": memory.memory,

@@ -63,7 +63,7 @@ class MovedTargets:
 
         if not are_labels:
             # No label marks these cells, so they get no weight, and zeros for the metric.
-            seen = tape.map("clip", tape.map("affine", seen, 2.0**30, -WHOLE_CELL * 2**30), 0, 1)
+            seen = tape.binary("not_less", seen, tape.constant(WHOLE_CELL))
             weights = tape.binary("multiply", weights, seen) if weights else seen
             by_row = seen.reshape(*seen.shape, 1)
             y, target = (tape.binary("multiply", x, by_row) for x in (y, target))
@@ -114,8 +114,7 @@ class MovedTargets:
             tape.emit(ops.Reduce(x, Buffer.new(Space.TEMPORARY, (1, 1), tape.dtype))).y
             for x in (fed, seen)
         )
-        inverse = tape.map("power", tape.map("clip", below, 1e-20, np.inf), -1.0)
-        return tape.binary("multiply", above, inverse)
+        return tape.binary("divide", above, tape.map("clip", below, 1e-20, np.inf))
 
     def _columns(self, x: Buffer, loss: float, metric: float) -> Buffer:
         """Shaped like scores, with these multiples of `x` in their two columns."""

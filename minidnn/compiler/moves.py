@@ -11,6 +11,7 @@ from minidnn.graph.layer import Tensor, label
 from minidnn.graph.node import Node
 from minidnn.graph.topology import Topology
 from minidnn.layers.conv import ConvTransposeND
+from minidnn.layers.formulas import Index
 from minidnn.layers.random import Moving
 from minidnn.layers.reshaping import Permute, Slice, ZeroPad2D, offsets_of_centre
 from minidnn.layers.unpooling import Spread
@@ -80,11 +81,17 @@ def _joined(node: Node, reads: Sequence[tuple[Tensor, _Trail]]) -> _Trail:
 
 def _carried(node: Node, read: Tensor, move: Node, grid: Grid) -> Grid | None:
     layer, before, after = node.layer, read.shape[:-1], node.shape[:-1]
-    if len(before) != len(after):
+    if len(before) != len(after) or (isinstance(layer, Index) and None in layer.items):
         return None
     if isinstance(layer, Slice | ZeroPad2D):
         shifts = zip(grid, offsets_of_centre(layer, read.shape), strict=False)
         return tuple(Cells(step, offset + shift * step) for (step, offset), shift in shifts)
+    if isinstance(layer, Index):
+        kept = zip(grid, before, layer.selection(read.shape)[0], strict=False)
+        return tuple(
+            Cells(step * cells.step, offset + step * (cells[0] + cells[-1] + 1 - length) / 2)
+            for (step, offset), length, cells in kept
+        )
     if isinstance(layer, ConvTransposeND | Spread):
         factors = [1 / stride for stride in layer.stride]
     elif isinstance(layer, Windowed):

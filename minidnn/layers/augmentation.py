@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,6 @@ from minidnn import arguments, ops
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ArgumentError, ShapeError
 from minidnn.graph.layer import Option
-from minidnn.ir import tables
 from minidnn.ir.tape import Tape
 from minidnn.layers.random import Augmentation, Moving, as_image
 
@@ -95,20 +95,33 @@ class RandomColor(Augmentation):
         return super()._output_shape(*shapes)
 
     def _augment(self, tape: Tape, x: Buffer) -> Buffer:
-        """Each base commutes with the changes before it, so all can be taken from `x`."""
-        rows = y = x.reshape(*x.shape[:2], -1)
-        for amount, base in (
-            (self.saturation if x.shape[-1] == 3 else 0, _grey),
-            (self.contrast, _mean_grey),
-            (self.brightness, _black),
-        ):
-            if amount:
-                low, high = _around(1, amount)
-                factor = _between(tape, max(low, 0), high)
-                found = base(tape, x).reshape(*(rows.shape if base is _grey else factor.shape))
-                rest = tape.binary("multiply", found, tape.map("affine", factor, -1.0, 1.0))
-                y = tape.binary("add", tape.binary("multiply", y, factor), rest)
-        return y
+        """The three changes commute, so together they are one gain or matrix, and one offset."""
+        brightness, contrast, saturation = (
+            _between(tape, *np.maximum(_around(1, amount or 0), 0).tolist())
+            for amount in (self.brightness, self.contrast, self.saturation)
+        )
+        gain, rows = tape.binary("multiply", brightness, contrast), x.reshape(*x.shape[:2], -1)
+        if self.saturation and x.shape[-1] == 3:
+            to_grey = np.transpose([LUMA] * 3)
+            colour = tape.binary("multiply", saturation, tape.constant(np.eye(3) - to_grey))
+            mix = tape.binary("multiply", gain, tape.binary("add", colour, tape.constant(to_grey)))
+            y = tape.matmul(x.reshape(tape.batch, 1, -1, 3), mix.reshape(tape.batch, 1, 3, 3))
+        else:
+            y = tape.binary("multiply", rows, gain)
+
+        offsets = []
+        if self.contrast:
+            # Whole rows are added up first, which vectorises however few the channels are.
+            shares = np.resize(LUMA if x.shape[-1] == 3 else 1 / x.shape[-1], rows.shape[2])
+            columns = tape.constant(shares / math.prod(x.shape[1:-1]))
+            grey = tape.sum(tape.binary("multiply", tape.sum(rows, [0]), columns), [1])
+            offsets.append(tape.binary("multiply", grey, tape.binary("subtract", brightness, gain)))
+        if self.brightness:
+            depth = tape.emit(ops.ReduceMax(tape.map("affine", rows, -1.0), gain.like())).y
+            lift = tape.map("affine", brightness, 1.0, -1.0)
+            offsets.append(tape.binary("multiply", tape.map("relu", depth), lift))
+        add = functools.partial(tape.binary, "add")
+        return functools.reduce(add, [*offsets, y.reshape(*rows.shape)])
 
 
 class RandomErase(Augmentation):
@@ -128,24 +141,22 @@ class RandomErase(Augmentation):
     def _augment(self, tape: Tape, x: Buffer) -> Buffer:
         _, height, width, channels = as_image(x).shape
         area, largest = _between(tape, *_both(self.area)), _both(self.area)[1]
-        # Each axis has the positions of its cells' centres, from 0 to 1.
-        rows = (np.arange(height)[:, None] + 0.5) / height
-        columns = np.repeat((np.arange(width) + 0.5) / width, channels)
-        box = _is_positive(tape, _between(tape, self.p - 1, self.p))
-        if len(x.shape) == 3:
-            sides = [(area, columns)]
-        else:
-            # (1 + t) / (1 - t) stretches one side as -t does the other, so tall and wide are even.
-            most = math.sqrt(min(LONGEST_RATIO, 1 / largest)) if largest else 1.0
-            t = _between(tape, (1 - most) / (1 + most), (most - 1) / (1 + most))
-            root, sides = tape.map("power", area, 0.5), []
-            for sign, centres in ((1.0, rows), (-1.0, columns)):
-                inverse = tape.map("power", tape.map("affine", t, -sign, 1.0), -1.0)
-                stretch = tape.map("affine", inverse, 2.0, -1.0)
-                sides.append((tape.binary("multiply", root, stretch), centres))
+        # The centres of the cells, on axes that run from -1/2 to 1/2.
+        rows = (np.arange(height)[:, None] + 0.5) / height - 0.5
+        columns = np.repeat((np.arange(width) + 0.5) / width - 0.5, channels)
+        sides = [(area, columns)]
+        if len(x.shape) == 4:
+            most = math.log(min(LONGEST_RATIO, 1 / largest)) / 2 if largest else 0.0
+            root, stretch = tape.map("sqrt", area), tape.map("exp", _between(tape, -most, most))
+            wide, high = (
+                tape.binary("divide", root, stretch),
+                tape.binary("multiply", root, stretch),
+            )
+            sides = [(wide, columns), (high, rows)]
+        kept = tape.binary("not_less", tape.draw((1, 1)), tape.constant(self.p))
         for side, centres in sides:
-            box = tape.binary("multiply", box, _stretch(tape, side, tape.constant(centres)))
-        return tape.binary("multiply", x.reshape(*box.shape), tape.map("affine", box, -1.0, 1.0))
+            kept = tape.binary("maximum", kept, _outside(tape, side, tape.constant(centres)))
+        return tape.binary("multiply", x.reshape(*kept.shape), kept)
 
 
 def _one_or_two(owner: str, name: str, value: Any, **limits: float) -> float | Pair:
@@ -177,40 +188,8 @@ def _between(tape: Tape, low: float, high: float) -> Buffer:
     return tape.map("affine", tape.draw((1, 1)), high - low, low)
 
 
-def _is_positive(tape: Tape, x: Buffer) -> Buffer:
-    """1 or 0. No difference of two positions is small enough to land on the slope between."""
-    return tape.map("clip", tape.map("affine", x, 2.0**60), 0.0, 1.0)
-
-
-def _stretch(tape: Tape, length: Buffer, centres: Buffer) -> Buffer:
-    """1 for the cells within a stretch of this length, placed at random between 0 and 1."""
-    back = tape.binary("multiply", tape.draw((1, 1)), tape.map("affine", length, 1.0, -1.0))
-    past_start = tape.binary("add", centres, back)
-    before_end = tape.binary("add", tape.map("affine", past_start, -1.0), length)
-    return _is_positive(tape, tape.binary("multiply", past_start, before_end))
-
-
-def _grey(tape: Tape, x: Buffer) -> Buffer:
-    """In all three channels."""
-    pixels = x.reshape(tape.batch, 1, 1, -1, 3)
-    mix = tape.constant(np.repeat(LUMA, 3).reshape(1, 1, 1, 3, 3))
-    return tape.emit(ops.Conv(pixels, mix, None, pixels.like(), ops.Window())).y
-
-
-def _mean_grey(tape: Tape, x: Buffer) -> Buffer:
-    """Whole rows are added up first, which vectorises however few the channels are."""
-    rows, channels = x.reshape(*x.shape[:2], -1), x.shape[-1]
-    shares = np.resize(LUMA if channels == 3 else 1 / channels, rows.shape[2])
-    sums = tape.emit(ops.Reduce(rows, tape.new((1, rows.shape[2])))).y
-    weighted = tape.binary("multiply", sums, tape.constant(shares / math.prod(x.shape[1:-1])))
-    return tape.emit(ops.Reduce(weighted, tape.new((1, 1)))).y
-
-
-def _black(tape: Tape, x: Buffer) -> Buffer:
-    """min(0, the lowest value), again over whole rows first."""
-    peak = tape.map("affine", x, -1.0)
-    for length in (x.shape[1], math.prod(x.shape[2:])):
-        peak = peak.reshape(tape.batch, 1, 1, length, -1)
-        whole = Buffer.constant(tables.Connections((tables.adaptive(length, 1),)).pack())
-        peak = tape.emit(ops.Pool(peak, whole, tape.new((1, 1, 1, peak.shape[4])), "max")).y
-    return tape.map("affine", tape.map("relu", peak), -1.0)
+def _outside(tape: Tape, length: Buffer, centres: Buffer) -> Buffer:
+    """0 for the cells within a stretch of this length at a random place, and 1 for the others."""
+    place, room = _between(tape, -0.5, 0.5), tape.map("affine", length, -1.0, 1.0)
+    distances = tape.binary("subtract", centres, tape.binary("multiply", place, room))
+    return tape.binary("not_less", tape.map("abs", distances), tape.map("affine", length, 0.5))

@@ -126,6 +126,14 @@ def test_dense_targets(loss, name, backend):
     assert_same_gradients(net, twin, shares * slopes)
 
 
+def test_targets_follow_an_index_that_mirrors_and_crops(backend):
+    image = nn.Input(X.shape[1:])
+    shifted = nn.RandomShift(3)(nn.RandomFlip()(image))
+    net = nn.Graph(image, nn.ChannelScale()(shifted[:, 4:, ::-1]), backend)
+    net.compile("sgd", "mse")
+    assert net.train_step(X, X[:, 4:, ::-1]) == 0 < net.train_step(X, X[:, 4:])
+
+
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
 @pytest.mark.parametrize("x", [X, X[:, 0]], ids=["images", "signals"])
 def test_a_network_that_copies_its_input_has_no_loss(x, layout, backend):

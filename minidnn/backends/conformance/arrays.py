@@ -97,7 +97,12 @@ def cases() -> Iterator[Case]:
 
     for function in get_args(ops.Combiner):
         yield Case(f"{function}-edges", _binary_edges, 1, function=function)
-    for batch, count, m, k, n in ((19, 1, 1, 1, 1), (3, 2, 9, 5, 19), (1, 3, 70, 67, 33)):
+    for batch, count, m, k, n in (
+        (19, 1, 1, 1, 1),
+        (3, 2, 9, 5, 19),
+        (1, 3, 70, 67, 33),
+        (3, 2, 23, 3, 3),
+    ):
         yield Case(f"matmul-{m}x{k}x{n}", _matmul, batch, count=count, m=m, k=k, n=n)
     for x, y in [((397, 3), (1, 3)), ((5, 1031), (5, 1)), ((2, 3, 4, 3), (1, 3, 1, 3))]:
         yield Case(f"reduce-max-{x[0]}", _reduce_max, x=x, y=y)

@@ -68,22 +68,25 @@ INLINE ptrdiff_t draw_shift(uint32_t key, const int *reach, int axis) {
            reach[axis];
 }
 
-// Copies pixels from `last` backwards. Up to four channels move as one piece, whose excess the next
-// pixel overwrites, except at the ends of the run.
-INLINE void copy_mirrored(float *y, const float *last, ptrdiff_t pixels, ptrdiff_t channels) {
-    ptrdiff_t size = pixels * channels, at = 0;
-    while (at < size) {
-        for (; channels <= 4 && at >= 3 && at + 4 <= size; at += channels)
-            copy(y + at, last - at, 4);
-        for (ptrdiff_t c = 0; c < channels && at < size; c += LANES)
-            store_part(y + at + c, load_part(last - at + c, channels - c), channels - c);
-        at += channels;
-    }
+// Copies a run of pixels in reverse order: as many at once as a vector holds, and the rest singly.
+// The next store overwrites a vector's excess.
+INLINE void copy_mirrored(float *y, const float *x, ptrdiff_t pixels, int channels, ivec reversed) {
+    ptrdiff_t size = pixels * channels, span = LANES / channels * channels, at = 0;
+    for (; span && at + span <= size; at += span)
+        store_part(y + at, permute(load_part(x + size - at - span, at + span), reversed),
+                   size - at);
+    for (; at < size; at += channels)
+        for (ptrdiff_t c = 0; c < channels; c += LANES)
+            store_part(y + at + c, load_part(x + size - at - channels + c, channels - c),
+                       channels - c);
 }
 
 KERNEL(jitter, JitterArguments) {
     ptrdiff_t channels = a->channels, width = a->width, row = width * channels;
     ptrdiff_t direction = a->inverse ? -1 : 1;
+    ivec reversed = {0};
+    for (int lane = 0, held = LANES / a->channels; lane < held * channels; lane++)
+        reversed[lane] = (held - 1 - lane / a->channels) * a->channels + lane % a->channels;
     if (a->reach[0] || a->reach[1])
         zero(a->y, (ptrdiff_t)job->samples * a->height * row);
     for (ptrdiff_t sample = 0; sample < job->samples; sample++) {
@@ -97,7 +100,8 @@ KERNEL(jitter, JitterArguments) {
             const float *x = a->x + (sample * a->height + h - down) * row;
             float *y = a->y + (sample * a->height + h) * row + first * channels;
             if (flips)
-                copy_mirrored(y, x + (width - 1 - first + right) * channels, pixels, channels);
+                copy_mirrored(y, x + (width - first - pixels + right) * channels, pixels,
+                              a->channels, reversed);
             else
                 copy(y, x + (first - right) * channels, pixels * channels);
         }

@@ -4,16 +4,23 @@
 #include "kernel.h"
 #include "arguments/resampling.h"
 
-// One output. `taps` is a constant for the usual lists, whose weights then stay in registers.
+// One output. Where `taps` is a constant, its weights and offsets stay in registers.
 INLINE void resample_output(int taps, const ResampleArguments *a, int first, const float *x,
                             float *restrict y) {
-    for (ptrdiff_t at = 0, inner = a->inner; at < inner; at += LANES) {
+    ptrdiff_t at = 0, inner = a->inner;
+    const float *weights = a->weights + first;
+    const int *cells = a->cells + first;
+    for (; at + LANES <= inner; at += LANES) {
+        vec sum = splat(0);
+        _Pragma("GCC unroll 4") for (int k = 0; k < taps; k++) sum +=
+            weights[k] * load(x + cells[k] * inner + at);
+        store(y + at, sum);
+    }
+    if (at < inner) {
         vec sum = splat(0);
         for (int k = 0; k < taps; k++)
-            sum +=
-                a->weights[first + k] * load_part(x + a->cells[first + k] * inner + at, inner - at);
-        prefetch_ahead(y + at);
-        store_part(y + at, sum, inner - at);
+            sum += weights[k] * load_few(x + cells[k] * inner + at, (int)(inner - at));
+        store_few(y + at, sum, (int)(inner - at));
     }
 }
 
@@ -22,10 +29,13 @@ KERNEL(resample, ResampleArguments) {
     const float *x = a->x + own.start / a->outputs * a->length * a->inner;
     for (ptrdiff_t row = own.start, output = row % a->outputs; row < own.stop; row++) {
         int first = a->starts[output], taps = a->starts[output + 1] - first;
-        if (taps == 2)
-            resample_output(2, a, first, x, a->y + row * a->inner);
+        float *y = a->y + row * a->inner;
+        if (taps == 2) // Bilinear,
+            resample_output(2, a, first, x, y);
+        else if (taps == 4) // and the gradient of doubling.
+            resample_output(4, a, first, x, y);
         else
-            resample_output(taps, a, first, x, a->y + row * a->inner);
+            resample_output(taps, a, first, x, y);
         if (++output == a->outputs)
             output = 0, x += (ptrdiff_t)a->length * a->inner;
     }

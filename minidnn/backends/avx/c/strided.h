@@ -49,6 +49,7 @@ OUTLINED void combine_runs(StridedFunction function, const float *a, const float
     case STRIDED_ADD: combine_run(STRIDED_ADD, a, b, y, count); break;
     case STRIDED_SUBTRACT: combine_run(STRIDED_SUBTRACT, a, b, y, count); break;
     case STRIDED_MULTIPLY: combine_run(STRIDED_MULTIPLY, a, b, y, count); break;
+    case STRIDED_MAXIMUM: combine_run(STRIDED_MAXIMUM, a, b, y, count); break;
     default: combine_run(function, a, b, y, count);
     }
 }
@@ -219,8 +220,28 @@ INLINE void matmul_tile(const MatMulArguments *s, const float *a, const float *b
         store_part(y + r * s->n, sums[r], columns);
 }
 
+// Rows of three, such as colours, times a square matrix. A vector holds several whole rows, and
+// the next store overwrites its excess.
+OUTLINED void matmul_threes(const float *a, const float *b, float *y, ptrdiff_t size) {
+    ivec columns = lane_numbers() % 3, firsts = lane_numbers() - columns;
+    vec factors[3];
+    UNROLL for (int k = 0; k < 3; k++) factors[k] = permute(load_few(b + 3 * k, 3), columns);
+    for (ptrdiff_t at = 0; at < size; at += LANES / 3 * 3) {
+        vec rows = load_part(a + at, size - at), sum = splat(0);
+        UNROLL for (int k = 0; k < 3; k++) sum += permute(rows, (firsts + k) % LANES) * factors[k];
+        store_part(y + at, sum, size - at);
+    }
+}
+
 KERNEL(matmul, MatMulArguments) {
     Range own = share(job, a->m, MATMUL_ROWS);
+    if (a->k == 3 && a->n == 3) {
+        for (ptrdiff_t matrix = 0; matrix < job->samples * a->count; matrix++) {
+            ptrdiff_t at = 3 * (matrix * a->m + own.start);
+            matmul_threes(a->a + at, a->b + 9 * matrix, a->y + at, 3 * (own.stop - own.start));
+        }
+        return;
+    }
     for (ptrdiff_t matrix = 0; matrix < job->samples * a->count; matrix++)
         for (ptrdiff_t row = own.start; row < own.stop; row += MATMUL_ROWS)
             for (ptrdiff_t column = 0, first = matrix * a->m + row; column < a->n; column += LANES)
