@@ -281,6 +281,8 @@ AUGMENTATIONS: dict[str, Callable[[], nn.Layer]] = {
 
 
 def augmented_recipe(names: list[str], shape: Shape, backend: str) -> nn.Network:
+    from minidnn.recipes import models
+
     made = models.recipe(models.Settings(backend=backend), shape, CLASSES, samples=2000).network
     scaling, *rest = (
         type(layer)(**layer.get_config())

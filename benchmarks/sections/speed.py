@@ -16,7 +16,6 @@ from benchmarks.sections import Session
 from benchmarks.workers import LOW_PRECISION_TOLERANCE, TOLERANCE, Entry, Side, Worker
 from benchmarks.workloads import AUGMENTATIONS, BATCH, NETWORKS, POOLINGS, SMALL, flops_per_sample
 
-
 # It ends with this process, even one that is killed.
 BUSY_LOOP = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
 # A timed epoch has about this much arithmetic, within these numbers of steps.

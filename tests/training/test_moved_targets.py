@@ -126,6 +126,22 @@ def test_dense_targets(loss, name, backend):
     assert_same_gradients(net, twin, shares * slopes)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_composed_losses_see_only_the_pixels_that_remain(channels, backend):
+    """They score as they do without augmentation, where the other pixels have no weight."""
+    loss, mover = nn.Dice() + 0.5 * nn.Focal(), nn.RandomShift(4)
+    net = nn.Sequential([mover, nn.Conv2D(channels, 1)], X.shape[1:], backend)
+    net.compile("sgd", loss)
+    y = np.random.default_rng(1).integers(max(channels, 2), size=(SAMPLES, *PLANE, 1))
+    logs, logits, twin = one_step(net, y)
+
+    y, plain = followed(y, [mover]), nn.Sequential([nn.Rescale(1)], net.output_shape, "numpy")
+    plain.compile("sgd", loss)
+    expected = plain.evaluate(logits, np.nan_to_num(y), sample_weight=~np.isnan(y[..., 0]))
+    assert_allclose(logs["loss"], expected["loss"], rtol=1e-5)
+    assert nn.gradient_check(twin, X, np.nan_to_num(y), coordinates=2) < 1e-3
+
+
 def test_targets_follow_an_index_that_mirrors_and_crops(backend):
     image = nn.Input(X.shape[1:])
     shifted = nn.RandomShift(3)(nn.RandomFlip()(image))
