@@ -91,7 +91,7 @@ def test_the_families_reach_every_fast_kernel(variant):
     fast = {"conv_pool2", "conv_pool4", "conv_pool4_narrow"}
     fast |= {"depthwise", "depthwise_grad", "winograd", "winograd_grad"}
     fast |= {"sparse_grad_weights", "sparse_grad_data", "norm", "norm_grad", "conv", "conv_grad"}
-    fast |= {"depthwise3x3", "depthwise3x3_grad"}
+    fast |= {"sliding", "sliding_grad_data", "sliding_grad_weights"}
     assert reached >= fast | ({"quad_grad_weights"} if avx.kernels.tuning.quad_inputs else set())
 
 

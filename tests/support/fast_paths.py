@@ -65,10 +65,34 @@ def winograd_pooled(rng):
     return image(rng, (24, 36), (14, 18)), [conv(rng, 3, (33, 70)), *relu_and_pool(rng)]
 
 
+def depthwise(rng, channels, kernel, stride):
+    padding = [tuple(rng.integers(kernel // 2, kernel, 2)) for _ in range(2)]
+    bias = bool(rng.integers(2))
+    return nn.Conv2D(channels, kernel, stride, padding, groups=channels, use_bias=bias)
+
+
 def sliding(rng):
     shape = image(rng, (2, 45), (1, 12))
-    first, second = (nn.Conv2D(shape[-1], 3, padding=1, groups=shape[-1]) for _ in range(2))
-    return shape, [first, nn.ReLU(), second]
+    first, second, third, fourth = (
+        depthwise(rng, shape[-1], *[(3, 1), (3, 2), (5, 1), (5, 2)][at])
+        for at in rng.permutation(4)
+    )
+    return shape, [first, nn.ReLU(), second, nn.SiLU(), third, nn.ReLU6(), fourth]
+
+
+def inverted(rng):
+    """Narrow, so that the filter slides downwards."""
+    shape, wide = (
+        (rng.integers(9, 30), rng.integers(2, 8), rng.integers(3, 25)),
+        rng.integers(16, 75),
+    )
+    curves = rng.permutation(
+        [nn.SiLU, nn.GELU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.LeakyReLU, nn.HardSwish]
+    )
+    same = nn.Conv2D(wide, rng.choice([3, 5]), padding="same", groups=wide)
+    steps = [nn.Conv2D(wide, 1), nn.BatchNorm(), curves[0](), lambda x: nn.Add()([x, same(x)])]
+    steps += [depthwise(rng, wide, rng.choice([3, 5]), 2), nn.BatchNorm(), curves[1]()]
+    return shape, [*steps, nn.Conv2D(shape[-1], 1), nn.BatchNorm(), curves[2]()]
 
 
 def separable(rng):
@@ -112,6 +136,7 @@ def dense(rng):
 FAMILIES = [
     *(direct, first_layer, pooled, wider_pool, overlapping_pool, separable, grouped, residual),
     *(winograd, winograd_5x5, winograd_pooled, sliding, signal, volume, dense, narrow, pairs),
+    inverted,
 ]
 
 

@@ -64,8 +64,7 @@ class Filters(NamedTuple):
 def choose(filters: Filters, x: Buffer, y: Buffer, window: ops.Window, tuning: Tuning) -> str:
     """The fastest kernel from `x` to `y`. Its weight gradient's has the same name and "_grad"."""
     if filters.depthwise:
-        same = x.shape == y.shape and x.shape[1] == 1 and window == ops.Window(before=(0, 1, 1))
-        return "depthwise3x3" if same and filters.kernel == (1, 3, 3) else "depthwise"
+        return "depthwise"
     plain = filters.groups == 1 and window[:2] == ops.Window()[:2]
     sizes = filters.kernel, y.shape[1:4], filters.depth, filters.columns
     return "winograd" if plain and winograd.pays(*sizes, tuning) else "conv"
@@ -123,8 +122,6 @@ def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
         fields["packed"] = _pack(emitter, op.weights, filters, reaches, scale)
         if kernel == "winograd":
             winograd.convolve(emitter, x, y.shape[1:], reaches, fields)
-        elif kernel == "depthwise3x3":
-            _slide(emitter, kernel, x, fields, parts=x.shape[2] // emitter.tuning.lines_per_part)
         else:
             fields["x"] = frame.fill(emitter, x)
             _multiply(emitter, filters, frame, reaches, y.shape[1:], fused.pool, fields)
@@ -175,8 +172,6 @@ def weight_gradient(emitter: Emitter, op: ops.ConvGradWeights, fast: bool) -> No
     partial = emitter.partial(op.dweights, whole)
     if kernel == "winograd":
         winograd.weight_gradient(emitter, op, reaches, partial, whole)
-    elif kernel == "depthwise3x3":
-        _slide(emitter, "depthwise3x3_grad", op.x, {"dy": op.dy, "y": partial}, whole=whole)
     else:
         _sum_products(emitter, op, filters, reaches, partial, whole)
     emitter.add_up(partial, op.dweights)
@@ -203,14 +198,6 @@ def _sum_products(
     parts = max(steps.size // emitter.tuning.steps_per_part, filters.panels(emitter.lanes))
     kernel = f"{filters.direct_kernel}_grad"
     emitter.call(kernel, "ConvGrad", "dweights", fields, cycles=cycles, parts=parts, whole=whole)
-
-
-def _slide(emitter: Emitter, kernel: str, x: Buffer, fields: dict[str, Any], **how: Any) -> None:
-    height, width, channels = x.shape[2:]
-    zeros = Buffer.constant(np.zeros(width * channels, np.float32))
-    fields.update(x=x, zeros=zeros, height=height, width=width, channels=channels)
-    cycles = emitter.cycles.depthwise3x3 * emitter.vectors(x)
-    emitter.call(kernel, "Depthwise", "y", fields, cycles=cycles, **how)
 
 
 def _pack(

@@ -9,20 +9,28 @@ from minidnn import ops
 from minidnn.buffers import Buffer
 
 
+def activation_fields(op: ops.Map | ops.MapGrad) -> dict[str, Any]:
+    """The C struct Activation."""
+    return {"function": f"MAP_{op.function.upper()}", "a": op.a, "b": op.b}
+
+
 @dataclass
 class Epilogue:
     """What a kernel does to its results in registers: add, then clamp or, given the clamp's
-    output as `clamped`, apply its gradient.
+    output as `clamped`, apply its gradient. Any other `activation` follows in cache.
     """
 
     addend: Buffer | None = None
     clamped: Buffer | None = None
     limits: tuple[float, float] | None = None
+    activation: ops.Map | ops.MapGrad | None = None
 
     def fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"addend": self.addend, "clamped": self.clamped}
         if self.limits:
             fields.update(clamps=1, low=self.limits[0], high=self.limits[1])
+        if self.activation:
+            fields["activation"] = activation_fields(self.activation)
         return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -56,3 +64,19 @@ class SparseGrad(ops.Op):
     def reads(self) -> list[Buffer]:
         others = [buffer for buffer in self.conv.reads if buffer != self.conv.dy]
         return [*others, self.dy, self.indices]
+
+
+class ActivatedNormGrad(ops.Op):
+    """`dy` back through the activation of `norm` into `dx`, and from that the norm's sums."""
+
+    written = ("dx", "dscale", "dshift")
+    norm: ops.Norm
+    activation: Epilogue
+    dy: Buffer
+    dx: Buffer
+    dscale: Buffer
+    dshift: Buffer
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [*self.norm.reads, self.dy]

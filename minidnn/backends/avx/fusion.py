@@ -8,17 +8,30 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.backends.avx.convolution import pools_in_registers
-from minidnn.backends.avx.fused import Epilogue, Fused, SparseGrad
+from minidnn.backends.avx.depthwise import slides
+from minidnn.backends.avx.fused import ActivatedNormGrad, Epilogue, Fused, SparseGrad
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Space
 from minidnn.compiler.passes import Rewrite, fold_norms, relu_after_pool
 from minidnn.ir.tables import Connections
 
 _Op = TypeVar("_Op", bound=ops.Op)
+# Besides clamps, these are quick enough to compute again instead of storing.
+_ACTIVATIONS = {
+    "leaky_relu",
+    "elu",
+    "gelu",
+    "silu",
+    "hard_sigmoid",
+    "hard_swish",
+    "sigmoid",
+    "tanh",
+}
 
 
 def fuse(program: ops.Program, tuning: Tuning) -> ops.Program:
-    return _with_epilogues(_with_sparse_gradients(relu_after_pool(fold_norms(program))), tuning)
+    program = _with_sparse_gradients(relu_after_pool(fold_norms(program)))
+    return _with_epilogues(_with_activated_norms(program), tuning)
 
 
 def _with_epilogues(program: ops.Program, tuning: Tuning) -> ops.Program:
@@ -27,7 +40,8 @@ def _with_epilogues(program: ops.Program, tuning: Tuning) -> ops.Program:
     for op in program.ops:
         if isinstance(op, ops.Conv | ops.ConvGradData | ops.Norm):
             chain = _Chain(op, rewrite)
-            chain.absorb_scaling()
+            if not slides(op, tuning):  # Those filters are not packed.
+                chain.absorb_scaling()
             chain.absorb_followers(tuning)
             rewrite.changes.update({member: [] for member in chain.members})
             rewrite.changes[chain.members[-1]] = [chain.fused]
@@ -70,6 +84,9 @@ class _Chain:
             fused.epilogue.clamped, fused.epilogue.limits = self._take(grad).saved, _limits(grad)
         elif clamp and _limits(clamp) and not self._indices_are_read_before(clamp):
             fused.epilogue.limits = _limits(self._take(clamp))
+        elif clamp and clamp.function in _ACTIVATIONS:
+            if isinstance(first, ops.Norm) or slides(first, tuning):
+                fused.epilogue.activation = self._take(clamp)
 
     def _indices_are_read_before(self, op: ops.Op) -> bool:
         """Then taking `op` would delay the pool's indices past one of their readers."""
@@ -91,6 +108,45 @@ def _limits(op: ops.Map | ops.MapGrad) -> tuple[float, float] | None:
     # ReLU's gradient passes even at infinity, and nothing is at or above NaN.
     unbounded = np.inf if isinstance(op, ops.Map) else np.nan
     return {"relu": (0.0, unbounded), "clip": (op.a, op.b)}.get(op.function)
+
+
+def _with_activated_norms(program: ops.Program) -> ops.Program:
+    """The gradient of a norm's activation is found from the norm's input, along with its sums.
+
+    Then neither the norm's output nor the activation's need be kept for it.
+    """
+    rewrite = Rewrite(program)
+    for sums in (op for op in program.ops if isinstance(op, ops.NormGradWeights)):
+        grad = rewrite.writer.get(sums.dy.storage)
+        if not (isinstance(grad, ops.MapGrad) and grad.dx.identity == sums.dy.identity):
+            continue
+        norm, limits = _norm_before(grad, rewrite), _limits(grad)
+        if (
+            norm
+            and (limits or grad.function in _ACTIVATIONS)
+            and (norm.x, norm.mean, norm.variance) == (sums.x, sums.mean, sums.variance)
+            and norm.eps == sums.eps
+            and grad not in rewrite.changes
+            and rewrite.in_one_phase(grad, sums)
+            and all(x.storage.space is Space.STATE for x in (norm.scale, norm.shift))
+        ):
+            activation = Epilogue(limits=limits) if limits else Epilogue(activation=grad)
+            fused = ActivatedNormGrad(norm, activation, grad.dy, grad.dx, sums.dscale, sums.dshift)
+            rewrite.changes.update({grad: [fused.but(layer=sums.layer)], sums: []})
+    return rewrite.finish()
+
+
+def _norm_before(grad: ops.MapGrad, rewrite: Rewrite) -> ops.Norm | None:
+    value = grad.saved
+    if grad.function in ops.GRADIENT_FROM_OUTPUT:
+        op = rewrite.writer.get(value.storage)
+        if not (isinstance(op, ops.Map) and op.y.identity == value.identity):
+            return None
+        if (op.function, op.a, op.b) != (grad.function, grad.a, grad.b):
+            return None
+        value = op.x
+    norm = rewrite.writer.get(value.storage)
+    return norm if isinstance(norm, ops.Norm) and norm.y.identity == value.identity else None
 
 
 def _with_sparse_gradients(program: ops.Program) -> ops.Program:

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from minidnn import ops
-from minidnn.backends.avx.calls import Emitter, temporary
-from minidnn.backends.avx.fused import Epilogue
+from minidnn.backends.avx.calls import Emitter, round_up, temporary
+from minidnn.backends.avx.fused import ActivatedNormGrad, Epilogue
 from minidnn.buffers import Buffer
+
+Normalizing = ops.Norm | ops.NormGradData | ops.NormGradWeights
+FACTORS, STRIP = 4, 4  # As in norm.h, where a strip may also be half as wide.
 
 
 def _sizes(emitter: Emitter, x: Buffer) -> dict[str, Any]:
     return {"positions": emitter.per_sample(x) // x.shape[-1], "channels": x.shape[-1]}
 
 
-def _factors(emitter: Emitter, variance: Buffer, eps: float, **fields: Any) -> Buffer:
-    """Returns the gain; see NormFactorsArguments for the rest."""
-    gain = temporary(variance.size)
-    fields.update(variance=variance, eps=eps, gain=gain, channels=variance.size)
-    emitter.call("norm_factors", "NormFactors", "gain offset slope", fields)
-    return gain
+def _row(emitter: Emitter, channels: int) -> int:
+    """The length of a row of factors or sums; see NormArguments."""
+    return round_up(channels, emitter.lanes) + STRIP * emitter.lanes
+
+
+def _fields(emitter: Emitter, op: Normalizing, **factors: Any) -> dict[str, Any]:
+    """What all passes over `op.x` have in common, with the table that `factors` describe."""
+    channels = op.mean.size
+    sizes = {"channels": channels, "row": _row(emitter, channels)}
+    table = temporary(FACTORS * sizes["row"])
+    factors.update(sizes, mean=op.mean, variance=op.variance, eps=op.eps, factors=table)
+    emitter.call("norm_factors", "NormFactors", "factors", factors)
+    sizes.update(size=emitter.per_sample(op.x), period=math.lcm(channels, STRIP * emitter.lanes))
+    return {**sizes, "x": op.x, "factors": table}
+
+
+def _cycles(emitter: Emitter, x: Buffer, cost: float, epilogue: Epilogue) -> float:
+    return (cost + (emitter.cycles.curved_map if epilogue.activation else 0)) * emitter.vectors(x)
 
 
 def moments(emitter: Emitter, op: ops.Moments) -> None:
@@ -35,12 +51,11 @@ def moments(emitter: Emitter, op: ops.Moments) -> None:
 
 
 def norm(emitter: Emitter, op: ops.Norm, y: Buffer, epilogue: Epilogue) -> None:
-    fields = {**_sizes(emitter, op.x), "x": op.x, "y": y, "epilogue": epilogue.fields()}
-    gain = _factors(emitter, op.variance, op.eps, scale=op.scale)
-    fields.update(mean=op.mean, slope=gain, offset=op.shift)
+    fields = _fields(emitter, op, scale=op.scale, shift=op.shift)
+    fields.update(y=y, epilogue=epilogue.fields())
     cheap = epilogue.addend is None and epilogue.clamped is None
-    cycles = emitter.cycles.norm * emitter.vectors(y)
-    emitter.call("norm", "Norm", "y", fields, cycles=cycles, parts=fields["positions"], cheap=cheap)
+    cycles = _cycles(emitter, y, emitter.cycles.norm, epilogue)
+    emitter.call("norm", "Norm", "y", fields, cycles=cycles, parts=fields["size"], cheap=cheap)
 
 
 def norm_grad_data(emitter: Emitter, op: ops.NormGradData) -> None:
@@ -49,23 +64,28 @@ def norm_grad_data(emitter: Emitter, op: ops.NormGradData) -> None:
         scaling = ops.Norm(op.dy, zeros, op.variance, op.scale, zeros, op.dx, op.eps)
         norm(emitter, scaling, op.dx, Epilogue())
         return
-    factors = {"offset": temporary(op.mean.size), "slope": temporary(op.mean.size)}
     sums = {"dscale": op.dscale, "dshift": op.dshift, "inverse_count": op.mean.size / op.x.size}
-    gain = _factors(emitter, op.variance, op.eps, scale=op.scale, **sums, **factors)
-    fields = {**_sizes(emitter, op.x), **factors, "x": op.x, "dy": op.dy, "y": op.dx}
-    fields.update(mean=op.mean, gain=gain)
+    fields = {**_fields(emitter, op, scale=op.scale, **sums), "dy": op.dy, "y": op.dx}
     cycles = emitter.cycles.norm_grad * emitter.vectors(op.x)
-    emitter.call("norm_grad", "Norm", "y", fields, cycles=cycles, parts=fields["positions"])
+    emitter.call("norm_grad", "Norm", "y", fields, cycles=cycles, parts=fields["size"])
 
 
-def norm_grad_weights(emitter: Emitter, op: ops.NormGradWeights) -> None:
-    sums, products = emitter.partial(op.dshift), emitter.partial(op.dscale)
-    fields = {**_sizes(emitter, op.x), "dy": op.dy, "x": op.x, "mean": op.mean}
-    fields.update(gain=_factors(emitter, op.variance, op.eps), sums=sums, products=products)
-    cycles = emitter.cycles.norm_grad_weights * emitter.vectors(op.x)
-    emitter.call("norm_grad_weights", "ChannelSums", "sums products", fields, cycles=cycles)
-    emitter.add_up(sums, op.dshift)
-    emitter.add_up(products, op.dscale)
+def norm_grad_weights(emitter: Emitter, op: ops.NormGradWeights | ActivatedNormGrad) -> None:
+    source: Normalizing
+    if isinstance(op, ActivatedNormGrad):
+        source, epilogue, curve = op.norm, op.activation, op.activation.activation
+        fields = _fields(emitter, source, scale=source.scale, shift=source.shift)
+        fields.update(y=op.dx, from_output=curve and curve.function in ops.GRADIENT_FROM_OUTPUT)
+    else:
+        source, epilogue, fields = op, Epilogue(), _fields(emitter, op)
+    partials = emitter.copies(2 * fields["row"])
+    fields.update(dy=op.dy, sums=partials, epilogue=epilogue.fields())
+    cycles = _cycles(emitter, op.dy, emitter.cycles.norm_grad_weights, epilogue)
+    emitter.call("norm_grad_weights", "Norm", "y sums", fields, cycles=cycles)
+    merge = {"channels": fields["channels"], "row": fields["row"], "copies": emitter.groups}
+    merge.update(partials=partials, variance=source.variance, eps=source.eps)
+    merge.update(dscale=op.dscale, dshift=op.dshift)
+    emitter.call("merge_norm_sums", "MergeNormSums", "dscale dshift", merge)
 
 
 def sum_channels(emitter: Emitter, dy: Buffer, total: Buffer) -> None:

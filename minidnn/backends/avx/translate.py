@@ -8,9 +8,15 @@ from typing import Any
 import numpy as np
 
 from minidnn import ops
-from minidnn.backends.avx import arrays, convolution, normalization
+from minidnn.backends.avx import arrays, convolution, depthwise, normalization
 from minidnn.backends.avx.calls import Emitter, Step, divide_up, scratch, temporary
-from minidnn.backends.avx.fused import Epilogue, Fused, SparseGrad
+from minidnn.backends.avx.fused import (
+    ActivatedNormGrad,
+    Epilogue,
+    Fused,
+    SparseGrad,
+    activation_fields,
+)
 from minidnn.backends.avx.fusion import fuse
 from minidnn.backends.avx.sparse import sparse_gradient
 from minidnn.backends.avx.tuning import Tuning
@@ -28,6 +34,10 @@ def translate(program: ops.Program, tuning: Tuning, fast: bool) -> list[Step]:
             emitter.steps.append(op)
         elif isinstance(op, Fused) and isinstance(op.first, ops.Norm):
             normalization.norm(emitter, op.first, op.y, op.epilogue)
+        elif isinstance(op, Fused) and fast and depthwise.slides(op.first, tuning):
+            depthwise.convolve(emitter, op)
+        elif isinstance(op, ops.ConvGradWeights) and fast and depthwise.slides(op, tuning):
+            depthwise.weight_gradient(emitter, op)
         elif isinstance(op, Fused):
             convolution.convolve(emitter, op, fast)
         elif isinstance(op, ops.ConvGradWeights):
@@ -91,8 +101,7 @@ def _operands(op: Any) -> dict[str, Buffer]:
 
 def _map(emitter: Emitter, op: ops.Map | ops.MapGrad) -> None:
     size = emitter.per_sample(op.writes[0])
-    fields = {**_operands(op), **_same(op, "a b"), "size": size}
-    fields["function"] = f"MAP_{op.function.upper()}"
+    fields = {**_operands(op), "activation": activation_fields(op), "size": size}
     is_linear = op.function in ("relu", "affine", "clip", "leaky_relu")
     cost = emitter.cycles.linear_map if is_linear else emitter.cycles.curved_map
     emitter.call("map", "Map", "y", fields, cycles=cost * size / emitter.lanes, parts=size)
@@ -203,6 +212,7 @@ _TRANSLATORS: dict[type[ops.Op], Callable[[Emitter, Any], None]] = {
     ops.Fill: _fill,
     ops.Moments: normalization.moments,
     ops.NormGradWeights: normalization.norm_grad_weights,
+    ActivatedNormGrad: normalization.norm_grad_weights,
     ops.NormGradData: normalization.norm_grad_data,
     ops.Dropout: _dropout,
     ops.Jitter: _jitter,

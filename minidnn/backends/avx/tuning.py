@@ -14,7 +14,7 @@ class Cycles:
     # For each vector.
     multiply_add, product_row = 0.5, 2
     winograd_plane, winograd_in, winograd_out, winograd_pack = 1.5, 100, 70, 3
-    depthwise3x3, pad, pool, dropout, sum_copies = 7, 2, 4, 5, 3
+    sliding, pad, pool, dropout, sum_copies = 3, 2, 4, 5, 3
     linear_map, curved_map = 2, 15
     resample, draw = 1.5, 20
     moments, norm, norm_grad, norm_grad_weights, bias_grad = 2, 3, 4, 3, 1
@@ -59,6 +59,14 @@ class Tuning:
     quad_inputs: int = 3
     quad_block: int = 128
 
+    # Sliding needs this many channels: a whole vector, unless masks are cheap.
+    sliding_channels: int = 16
+    # It takes this many floats of input at a time, or this many rows, and goes down the columns
+    # of an image narrower than this.
+    sliding_block: int = 4096
+    sliding_rows: int = 8
+    sliding_width: int = 8
+
     # A batch is cut into this many groups whatever the thread count. Each group sums its own copy
     # of the weight gradients, and the copies are added in order, so threads never change a bit.
     groups: int = 16
@@ -77,9 +85,9 @@ class Tuning:
 
 # Quads need a shuffle within vectors, which only the wide sets have.
 TUNINGS = {
-    "avx512": Tuning(lanes=16),
+    "avx512": Tuning(lanes=16, sliding_channels=2),
     "wide": Tuning(lanes=16),
-    "avx2": Tuning(lanes=8),
-    "neon": Tuning(lanes=4, quad_inputs=0),
-    "portable": Tuning(lanes=4, quad_inputs=0),
+    "avx2": Tuning(lanes=8, sliding_channels=8),
+    "neon": Tuning(lanes=4, sliding_channels=4, quad_inputs=0),
+    "portable": Tuning(lanes=4, sliding_channels=4, quad_inputs=0),
 }

@@ -10,10 +10,17 @@ typedef struct {
     ptrdiff_t in_stride, out_stride; // From one sample to the next.
 } Rows;
 
+// An elementwise function and its settings.
+typedef struct {
+    int function; // A MapFunction.
+    float a, b;
+} Activation;
+
 // Applied to results while they are in registers, in this order. Both arrays are laid out like y.
 typedef struct {
     const float *addend;
     const float *clamped; // A clamp's output, for its gradient: 0 where that is at a limit.
     int clamps;
     float low, high;
+    Activation activation; // Any other, applied by activate() once a block has been stored.
 } Epilogue;

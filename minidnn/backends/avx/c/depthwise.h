@@ -1,96 +1,246 @@
-// The usual depthwise convolution: 3x3, stride 1, "same". The filter stays in registers and slides
-// along a row, so each input is loaded three times instead of nine, and nothing is padded.
+// Depthwise convolution, 3x3 and 5x5 with stride 1 and 2. The filter stays in registers and slides
+// along a line, so an input is loaded once for each line of taps, and nothing is padded or packed.
+//
+// Step n along a line meets the inputs from n * stride - before on, `stride` of them. Through tap
+// age * stride + r, the r-th of those belongs to output n - age.
 #pragma once
 
-#include "conv_grad.h"
+#include "maps.h"
 #include "arguments/depthwise.h"
 
-enum { LINE_BLOCK = 4 }; // Rows that stay in cache while every vector of channels visits them.
+enum { MAX_TAPS = 5 };
+typedef vec Filter[MAX_TAPS][MAX_TAPS];
+typedef enum { FILTER, SPREAD, CORRELATE } Slide; // Forward, and the data's and weights' gradients.
 
-// The input rows above, at and below an output row, for one vector of channels.
-INLINE void find_lines(const DepthwiseArguments *a, ptrdiff_t line, int h, ptrdiff_t channel,
-                       const float *lines[3]) {
-    ptrdiff_t length = (ptrdiff_t)a->width * a->channels;
-    lines[1] = a->x + line * length + channel;
-    lines[0] = h > 0 ? lines[1] - length : a->zeros;
-    lines[2] = h < a->height - 1 ? lines[1] + length : a->zeros;
+// Part of one sample, for one vector of channels, at which the arrays start.
+typedef struct {
+    const float *x, *dy, *weights, *zeros;
+    float *y;
+    SlideAxis across, along;
+    Range lines, steps; // Of outputs, or for SPREAD of steps.
+    vec bias, low, high;
+    int lanes;
+    Forecast *forecast;
+} Patch;
+
+#define EACH_OF(i, count) UNROLL for (int i = 0; i < (count); i++)
+
+INLINE int ages_of(int kernel, int stride) { return (kernel + stride - 1) / stride; }
+INLINE bool is_inside(ptrdiff_t at, ptrdiff_t length) { return (size_t)at < (size_t)length; }
+
+// Without cheap masks, there is at least a whole vector of channels.
+INLINE vec load_pixel(const Patch *p, const float *from) {
+    return CHEAP_MASKS ? load_few(from, p->lanes) : load(from);
+}
+INLINE void store_pixel(const Patch *p, float *to, vec v) {
+    CHEAP_MASKS ? store_few(to, v, p->lanes) : store(to, v);
 }
 
-INLINE void put_pixel(const DepthwiseArguments *a, vec value, ptrdiff_t at, int lanes) {
-    finish(&a->epilogue, 1, &value, at, 0, lanes);
-    store_part(a->y + at, value, lanes);
+INLINE void load_filter(int kernel, const Patch *p, Filter w) {
+    EACH_OF(i, kernel) EACH_OF(j, kernel)
+        w[i][j] = load_pixel(p, p->weights + i * p->across.tap_step + j * p->along.tap_step);
 }
 
-INLINE void filter_lines(int lanes, const DepthwiseArguments *a, Range block, ptrdiff_t channel) {
-    ptrdiff_t pixel = a->channels, length = a->width * pixel, panel = channel / PANEL * PANEL;
-    ptrdiff_t tap = panel_vectors(pixel - panel) * LANES;
-    vec w[9], bias = a->bias ? load_part(a->bias + channel, lanes) : splat(0);
-    UNROLL for (int i = 0; i < 9; i++) w[i] = load(a->packed + 8 * panel + channel + i * tap);
-    int h = (int)(block.start % a->height);
-    for (ptrdiff_t line = block.start; line < block.stop;
-         line++, h = h + 1 < a->height ? h + 1 : 0) {
-        const float *lines[3];
-        find_lines(a, line, h, channel, lines);
-        // Each column of inputs completes one output, continues the next and starts a third.
-        ptrdiff_t out = line * length + channel;
-        vec open = bias, started = bias;
-        UNROLL for (int i = 0; i < 3; i++) {
-            vec x = load_part(lines[i], lanes);
-            open += x * w[3 * i + 1], started += x * w[3 * i];
-        }
-        for (ptrdiff_t at = pixel; at < length; at += pixel) {
-            vec done = open;
-            open = started, started = bias;
-            UNROLL for (int i = 0; i < 3; i++) {
-                vec x = load_part(lines[i] + at, lanes);
-                done += x * w[3 * i + 2], open += x * w[3 * i + 1], started += x * w[3 * i];
+// The lines of x that a line of outputs reads through `count` lines of taps, from `tap` on.
+INLINE void find_lines(int count, int stride, const Patch *p, ptrdiff_t line, int tap,
+                       const float *lines[]) {
+    EACH_OF(i, count) {
+        ptrdiff_t at = line * stride + tap + i - p->across.before;
+        lines[i] = is_inside(at, p->across.inputs) ? p->x + at * p->across.input_step : p->zeros;
+    }
+}
+
+INLINE const char *claim_line(const Patch *p, const float *cached) {
+    return claim_fetches(p->forecast, (p->steps.stop - p->steps.start) * CACHE_LINE, cached);
+}
+
+// Each step completes the oldest of the outputs under way, and starts another.
+INLINE void filter_lines(int kernel, int stride, const Patch *p) {
+    int ages = ages_of(kernel, stride);
+    Filter w;
+    load_filter(kernel, p, w);
+    for (ptrdiff_t line = p->lines.start; line < p->lines.stop; line++) {
+        const float *lines[MAX_TAPS];
+        find_lines(kernel, stride, p, line, 0, lines);
+        const char *ahead = claim_line(p, p->weights);
+        float *y = p->y + line * p->across.output_step + p->steps.start * p->along.output_step;
+        vec sums[MAX_TAPS] = {0};
+        for (ptrdiff_t step = p->steps.start; step < p->steps.stop + ages - 1; step++) {
+            EACH_OF(i, ages - 1) sums[ages - 1 - i] = sums[ages - 2 - i];
+            sums[0] = p->bias;
+            EACH_OF(r, stride) {
+                ptrdiff_t at = step * stride + r - p->along.before;
+                if (is_inside(at, p->along.inputs))
+                    EACH_OF(i, kernel) {
+                        vec x = load_pixel(p, lines[i] + at * p->along.input_step);
+                        EACH_OF(age, ages_of(kernel - r, stride))
+                            sums[age] += x * w[i][age * stride + r];
+                    }
             }
-            put_pixel(a, done, out + at - pixel, lanes);
-        }
-        put_pixel(a, open, out + length - pixel, lanes);
-    }
-}
-
-INLINE void sum_lines(int lanes, const DepthwiseArguments *a, Range block, ptrdiff_t channel,
-                      bool fresh) {
-    ptrdiff_t pixel = a->channels, length = a->width * pixel;
-    vec sums[9] = {0};
-    int h = (int)(block.start % a->height);
-    for (ptrdiff_t line = block.start; line < block.stop;
-         line++, h = h + 1 < a->height ? h + 1 : 0) {
-        const float *lines[3], *dy = a->dy + line * length + channel;
-        find_lines(a, line, h, channel, lines);
-        vec left = splat(0), middle = load_part(dy, lanes);
-        for (ptrdiff_t at = 0; at < length; at += pixel) {
-            vec right = at + pixel < length ? load_part(dy + at + pixel, lanes) : splat(0);
-            UNROLL for (int i = 0; i < 3; i++) {
-                vec x = load_part(lines[i] + at, lanes);
-                sums[3 * i] += x * right, sums[3 * i + 1] += x * middle,
-                    sums[3 * i + 2] += x * left;
+            if (step >= p->steps.start + ages - 1) {
+                store_pixel(p, y, at_most(at_least(sums[ages - 1], p->low), p->high));
+                y += p->along.output_step;
+                fetch(&ahead, CACHE_LINE);
             }
-            left = middle, middle = right;
-        }
-    }
-    UNROLL for (int i = 0; i < 9; i++)
-        accumulate(a->y + i * pixel + channel, sums[i], lanes, fresh);
-}
-
-INLINE void slide(bool gradient, const DepthwiseArguments *a, const Job *job) {
-    Range own = share(job, (ptrdiff_t)job->samples * a->height, LINE_BLOCK);
-    for (Range block = {own.start, own.start}; block.stop < own.stop; block.start = block.stop) {
-        block.stop += even_block(own.stop - block.start, gradient ? 2 * LINE_BLOCK : LINE_BLOCK);
-        bool fresh = job->fresh && block.start == 0;
-        for (ptrdiff_t channel = 0; channel < a->channels; channel += LANES) {
-            int lanes = (int)least(a->channels - channel, LANES);
-            if (gradient)
-                lanes == LANES ? sum_lines(LANES, a, block, channel, fresh)
-                               : sum_lines(lanes, a, block, channel, fresh);
-            else
-                lanes == LANES ? filter_lines(LANES, a, block, channel)
-                               : filter_lines(lanes, a, block, channel);
         }
     }
 }
 
-KERNEL(depthwise3x3, DepthwiseArguments) { slide(false, a, job); }
-KERNEL(depthwise3x3_grad, DepthwiseArguments) { slide(true, a, job); }
+// With stride 2, each step makes 2x2 inputs' gradients from a window of dy. With stride 1 they
+// are a convolution by the mirrored filter.
+INLINE void spread_lines(int kernel, const Patch *p) {
+    int ages = ages_of(kernel, 2);
+    Filter w;
+    load_filter(kernel, p, w);
+    for (ptrdiff_t line = p->lines.start; line < p->lines.stop; line++) {
+        const float *lines[MAX_TAPS];
+        EACH_OF(i, ages)
+            lines[i] = is_inside(line - i, p->across.outputs)
+                           ? p->dy + (line - i) * p->across.output_step
+                           : p->zeros;
+        const char *ahead = claim_line(p, p->weights);
+        Filter dy = {0};
+        for (ptrdiff_t step = 0; step < p->steps.stop; step++) {
+            EACH_OF(i, ages) {
+                EACH_OF(j, ages - 1) dy[i][ages - 1 - j] = dy[i][ages - 2 - j];
+                dy[i][0] = step < p->along.outputs
+                               ? load_pixel(p, lines[i] + step * p->along.output_step)
+                               : splat(0);
+            }
+            fetch(&ahead, CACHE_LINE);
+            EACH_OF(q, 2) EACH_OF(r, 2) {
+                ptrdiff_t h = 2 * line + q - p->across.before, at = 2 * step + r - p->along.before;
+                if (!is_inside(h, p->across.inputs) || !is_inside(at, p->along.inputs))
+                    continue;
+                vec sum = splat(0);
+                EACH_OF(i, ages_of(kernel - q, 2)) EACH_OF(j, ages_of(kernel - r, 2))
+                    sum += dy[i][j] * w[2 * i + q][2 * j + r];
+                store_pixel(p, p->y + h * p->across.input_step + at * p->along.input_step, sum);
+            }
+        }
+    }
+}
+
+// Adds to `count` lines of the weights' gradient, from `tap` on, in the lanes that are `own`.
+INLINE void correlate_lines(int kernel, int stride, int count, const Patch *p, int tap, ivec own) {
+    int ages = ages_of(kernel, stride);
+    Filter sums = {0};
+    for (ptrdiff_t line = p->lines.start; line < p->lines.stop; line++) {
+        const float *lines[MAX_TAPS], *next = p->dy + line * p->across.output_step;
+        find_lines(count, stride, p, line, tap, lines);
+        const char *ahead = claim_line(p, p->y);
+        vec dy[MAX_TAPS] = {0};
+        for (ptrdiff_t step = 0; step < p->along.outputs + ages - 1; step++) {
+            EACH_OF(i, ages - 1) dy[ages - 1 - i] = dy[ages - 2 - i];
+            dy[0] = splat(0);
+            if (step < p->along.outputs) {
+                dy[0] = load_pixel(p, next + step * p->along.output_step);
+                fetch(&ahead, CACHE_LINE);
+            }
+            EACH_OF(r, stride) {
+                ptrdiff_t at = step * stride + r - p->along.before;
+                if (is_inside(at, p->along.inputs))
+                    EACH_OF(i, count) {
+                        vec x = load_pixel(p, lines[i] + at * p->along.input_step);
+                        EACH_OF(age, ages_of(kernel - r, stride))
+                            sums[i][age * stride + r] += x * dy[age];
+                    }
+            }
+        }
+    }
+    EACH_OF(i, count) EACH_OF(j, kernel) {
+        float *to = p->y + (tap + i) * p->across.tap_step + j * p->along.tap_step;
+        store_pixel(p, to, load_pixel(p, to) + where(own, sums[i][j]));
+    }
+}
+
+INLINE void slide_patch(Slide slide, int kernel, int stride, const Patch *p, ivec own) {
+    if (slide == FILTER) {
+        filter_lines(kernel, stride, p);
+    } else if (slide == SPREAD) {
+        spread_lines(kernel, p);
+    } else {
+        int count = kernel * (kernel + 1) < REGISTERS ? kernel : 1;
+        for (int tap = 0; tap < kernel; tap += count)
+            correlate_lines(kernel, stride, count, p, tap, own);
+    }
+}
+
+INLINE ptrdiff_t slide_steps(Slide slide, const SlideAxis *axis) {
+    return slide == SPREAD ? divide_up(axis->before + axis->inputs, 2) : axis->outputs;
+}
+
+// What comes after the clamp in registers, or in its place, for values that were just stored.
+INLINE void finish_stored(const DepthwiseArguments *a, const Job *job, bool clamped, ptrdiff_t start,
+                          ptrdiff_t stop) {
+    const Epilogue *epilogue = &a->epilogue;
+    if (epilogue->addend || epilogue->clamped || (epilogue->clamps && !clamped))
+        for (ptrdiff_t at = start; at < stop; at += LANES) {
+            int lanes = (int)least(stop - at, LANES);
+            vec v = load_part(a->y + at, lanes);
+            finish(epilogue, 1, &v, at, 0, lanes);
+            store_part(a->y + at, v, lanes);
+        }
+    activate(epilogue, job, a->y + start, stop - start);
+}
+
+INLINE void slide_rows(Slide slide, const DepthwiseArguments *a, const Job *job, ptrdiff_t sample,
+                       Range rows) {
+    ptrdiff_t in = sample * a->rows.inputs * a->rows.input_step;
+    ptrdiff_t out = sample * a->rows.outputs * a->rows.output_step;
+    Range columns = {0, slide_steps(slide, &a->columns)};
+    bool clamps = a->epilogue.clamps && !a->epilogue.addend && !a->epilogue.clamped;
+    Patch p = {
+        .zeros = a->zeros,
+        .across = a->downwards ? a->columns : a->rows,
+        .along = a->downwards ? a->rows : a->columns,
+        .lines = a->downwards ? columns : rows,
+        .steps = a->downwards ? rows : columns,
+        .low = splat(clamps ? a->epilogue.low : -INFINITY),
+        .high = splat(clamps ? a->epilogue.high : INFINITY),
+        .lanes = (int)least(a->channels, LANES),
+        .forecast = job->forecast,
+    };
+    ptrdiff_t first_tap = a->mirrored ? (a->kernel * a->kernel - 1) * (ptrdiff_t)a->channels : 0;
+    if (a->mirrored)
+        p.across.tap_step *= -1, p.along.tap_step *= -1;
+    for (ptrdiff_t next = 0; next < a->channels; next += LANES) {
+        ptrdiff_t channel = least(next, a->channels - p.lanes); // The last two vectors may overlap.
+        p.x = slide == SPREAD ? NULL : a->x + in + channel;
+        p.dy = slide == FILTER ? NULL : a->dy + out + channel;
+        p.weights = slide == CORRELATE ? NULL : a->weights + first_tap + channel;
+        p.y = a->y + (slide == FILTER ? out : slide == SPREAD ? in : 0) + channel;
+        p.bias = a->bias ? load_pixel(&p, a->bias + channel) : splat(0);
+        ivec own = lane_numbers() >= (int)(next - channel);
+        if (a->stride == 1 && slide != SPREAD)
+            a->kernel == 3 ? slide_patch(slide, 3, 1, &p, own) : slide_patch(slide, 5, 1, &p, own);
+        else
+            a->kernel == 3 ? slide_patch(slide, 3, 2, &p, own) : slide_patch(slide, 5, 2, &p, own);
+    }
+    if (slide == FILTER)
+        finish_stored(a, job, true, out + rows.start * a->rows.output_step,
+                      out + rows.stop * a->rows.output_step);
+}
+
+// Only FILTER can be cut into parts, and only it takes less than a sample downwards.
+INLINE void slide_samples(Slide slide, const DepthwiseArguments *a, const Job *job) {
+    Range own = share(job, slide_steps(slide, &a->rows), 1);
+    for (ptrdiff_t sample = 0; sample < job->samples; sample++)
+        for (Range rows = {own.start, own.start}; rows.stop < own.stop; rows.start = rows.stop) {
+            rows.stop += even_block(own.stop - rows.start, a->block);
+            slide_rows(slide, a, job, sample, rows);
+        }
+}
+
+KERNEL(sliding, DepthwiseArguments) { slide_samples(FILTER, a, job); }
+
+KERNEL(sliding_grad_data, DepthwiseArguments) {
+    slide_samples(SPREAD, a, job);
+    finish_stored(a, job, false, 0, job->samples * a->rows.inputs * a->rows.input_step);
+}
+
+KERNEL(sliding_grad_weights, DepthwiseArguments) {
+    if (job->fresh)
+        zero(a->y, a->kernel * a->kernel * (ptrdiff_t)a->channels);
+    slide_samples(CORRELATE, a, job);
+}

@@ -49,6 +49,25 @@ INLINE void fetch_ahead(Forecast *forecast, ptrdiff_t products) {
     forecast->next += at >= span->stop;
 }
 
+enum { CACHE_LINE = 64 };
+
+// An inner loop claims some of the forecast, and then calls fetch() for a little in every step.
+// With nothing left it gets `cached`: any array that it reads anyway.
+INLINE const char *claim_fetches(Forecast *forecast, ptrdiff_t bytes, const void *cached) {
+    Span *span = forecast->next;
+    if (span == forecast->stop)
+        return cached;
+    uintptr_t first = span->next;
+    span->next += (uintptr_t)bytes;
+    forecast->next += span->next >= span->stop;
+    return (const char *)first;
+}
+
+INLINE void fetch(const char **ahead, ptrdiff_t bytes) {
+    __builtin_prefetch(*ahead, 0, 2);
+    *ahead += bytes;
+}
+
 // Share `part` of `parts` of [0, count), cut at multiples of `unit`.
 INLINE Range share_of(int part, int parts, ptrdiff_t count, ptrdiff_t unit) {
     if (parts == 1)

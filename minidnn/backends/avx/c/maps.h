@@ -12,10 +12,10 @@ OUTLINED vec by_lane(float function(float), vec x) {
     return x;
 }
 
-INLINE vec hard_sigmoid(vec x) { return within(x + 3, 0, 6) / 6; }
+INLINE vec hard_sigmoid(vec x) { return within(x + 3, 0, 6) * (1 / 6.f); }
 
 INLINE vec hard_swish_slope(vec x) {
-    return where(~(x <= -3), choose(x >= 3, splat(1), x / 3 + 0.5f));
+    return where(~(x <= -3), choose(x >= 3, splat(1), x * (1 / 3.f) + 0.5f));
 }
 
 INLINE vec softplus(vec x) {
@@ -40,6 +40,7 @@ INLINE vec sign_of(vec x) { return choose(magnitude(x) > 0, with_sign_of(splat(1
 // A new function is one case here, and its name in arguments/maps.h.
 INLINE vec apply(MapFunction function, bool back, vec x, vec dy, float a, float b) {
     switch (function) {
+    case MAP_NONE: return back ? dy : x;
     case MAP_RELU: return back ? where(~(x <= 0), dy) : at_least(x, splat(0));
     case MAP_SIGMOID: return back ? dy * (x * (1 - x)) : vector_sigmoid(x);
     case MAP_TANH: return back ? dy * (1 - x * x) : vector_tanh(x);
@@ -50,7 +51,7 @@ INLINE vec apply(MapFunction function, bool back, vec x, vec dy, float a, float 
         return back ? dy * b * choose(x > 0, splat(1), a * vector_exp(x))
                     : b * choose(x > 0, x, a * vector_expm1(x));
     case MAP_GELU: return back ? dy * (normal_cdf(x) + x * normal_density(x)) : x * normal_cdf(x);
-    case MAP_SILU: return back ? silu_gradient(x, dy) : x * vector_sigmoid(x);
+    case MAP_SILU: return back ? silu_gradient(x, dy) : x / (1 + quick_exp(-x));
     case MAP_HARD_SIGMOID:
         return back ? dy * where(magnitude(x) < 3, splat(1 / 6.f)) : hard_sigmoid(x);
     case MAP_HARD_SWISH: return back ? dy * hard_swish_slope(x) : x * hard_sigmoid(x);
@@ -69,19 +70,48 @@ INLINE vec apply(MapFunction function, bool back, vec x, vec dy, float a, float 
     __builtin_unreachable();
 }
 
-INLINE void map_range(MapFunction function, const MapArguments *map, Range own) {
-    for (ptrdiff_t at = own.start; at < own.stop; at += LANES) {
-        ptrdiff_t left = own.stop - at;
-        vec x = load_part(map->x + at, left);
-        vec y = map->dy ? apply(function, true, x, load_part(map->dy + at, left), map->a, map->b)
-                        : apply(function, false, x, splat(0), map->a, map->b);
-        store_part(map->y + at, y, left);
+INLINE void map_loop(MapFunction function, bool back, Activation f, const float *x, const float *dy,
+                     float *y, ptrdiff_t count, const char *ahead) {
+    for (ptrdiff_t at = 0; at < count; at += LANES) {
+        ptrdiff_t left = count - at;
+        vec v = load_part(x + at, left), gradient = back ? load_part(dy + at, left) : splat(0);
+        store_part(y + at, apply(function, back, v, gradient, f.a, f.b), left);
+        fetch(&ahead, sizeof(vec) / 2);
     }
+}
+
+// y = f(x), or given dy the gradient. `y` may be `x`.
+OUTLINED void map_values(Activation f, const float *x, const float *dy, float *y, ptrdiff_t count,
+                         Forecast *forecast) {
+    const char *ahead = claim_fetches(forecast, count * (ptrdiff_t)sizeof(float) / 2, x);
+#define LOOP(function)                                                                             \
+    dy ? map_loop(function, true, f, x, dy, y, count, ahead)                                       \
+       : map_loop(function, false, f, x, dy, y, count, ahead)
+    // The common functions get loops of their own, free of apply()'s switch.
+    switch (f.function) {
+    case MAP_RELU: LOOP(MAP_RELU); break;
+    case MAP_AFFINE: LOOP(MAP_AFFINE); break;
+    case MAP_CLIP: LOOP(MAP_CLIP); break;
+    case MAP_LEAKY_RELU: LOOP(MAP_LEAKY_RELU); break;
+    case MAP_SILU: LOOP(MAP_SILU); break;
+    case MAP_HARD_SWISH: LOOP(MAP_HARD_SWISH); break;
+    case MAP_GELU: LOOP(MAP_GELU); break;
+    case MAP_SIGMOID: LOOP(MAP_SIGMOID); break;
+    case MAP_TANH: LOOP(MAP_TANH); break;
+    default: LOOP((MapFunction)f.function);
+    }
+#undef LOOP
+}
+
+// The rest of an epilogue, for values that are still in the first-level cache.
+INLINE void activate(const Epilogue *epilogue, const Job *job, float *y, ptrdiff_t count) {
+    if (epilogue->activation.function != MAP_NONE)
+        map_values(epilogue->activation, y, NULL, y, count, job->forecast);
 }
 
 KERNEL(map, MapArguments) {
     Range own = share(job, a->size * job->samples, 4 * LANES);
-    if (a->function == MAP_POWER && a->a == 2) { // As in every variance and distance.
+    if (a->activation.function == MAP_POWER && a->activation.a == 2) { // As in every variance.
         for (ptrdiff_t at = own.start; at < own.stop; at += LANES) {
             ptrdiff_t left = own.stop - at;
             vec x = load_part(a->x + at, left);
@@ -89,12 +119,6 @@ KERNEL(map, MapArguments) {
         }
         return;
     }
-    // The cheapest functions get loops of their own, where apply()'s switch would cost the most.
-    switch (a->function) {
-    case MAP_RELU: map_range(MAP_RELU, a, own); break;
-    case MAP_AFFINE: map_range(MAP_AFFINE, a, own); break;
-    case MAP_CLIP: map_range(MAP_CLIP, a, own); break;
-    case MAP_LEAKY_RELU: map_range(MAP_LEAKY_RELU, a, own); break;
-    default: map_range(a->function, a, own);
-    }
+    map_values(a->activation, a->x + own.start, a->dy ? a->dy + own.start : NULL, a->y + own.start,
+               own.stop - own.start, job->forecast);
 }

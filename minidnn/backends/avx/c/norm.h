@@ -1,7 +1,7 @@
 // Batch normalisation, and other sums by channel.
 #pragma once
 
-#include "kernel.h"
+#include "maps.h"
 #include "arguments/norm.h"
 
 enum { SUM_BLOCK = 64 }; // Rows summed in float, and in the first-level cache, at a time.
@@ -49,107 +49,175 @@ KERNEL(moments, MomentsArguments) {
 }
 
 KERNEL(merge_moments, MergeMomentsArguments) {
-    for (ptrdiff_t channel = 0; channel < a->channels; channel++) {
-        double seen = 0, mean = 0, squares = 0;
+    for (ptrdiff_t first = 0; first < a->channels; first += SUM_BLOCK) {
+        ptrdiff_t count = least(a->channels - first, SUM_BLOCK);
+        double seen = 0, mean[SUM_BLOCK] = {0}, squares[SUM_BLOCK] = {0};
         for (ptrdiff_t copy = 0; copy < a->copies; copy++) {
             const double *partial = a->partials + copy * (1 + 2 * (ptrdiff_t)a->channels);
-            merge_moments(seen, &mean, &squares, partial[0], partial[1 + channel],
-                          partial[1 + a->channels + channel]);
+            const double *means = partial + 1 + first, *others = means + a->channels;
+            for (ptrdiff_t c = 0; c < count; c++)
+                merge_moments(seen, mean + c, squares + c, partial[0], means[c], others[c]);
             seen += partial[0];
         }
-        a->mean[channel] = (float)mean;
-        a->variance[channel] = squares < 0 ? 0 : (float)(squares / seen);
+        for (ptrdiff_t c = 0; c < count; c++) {
+            a->mean[first + c] = (float)mean[c];
+            a->variance[first + c] = squares[c] < 0 ? 0 : (float)(squares[c] / seen);
+        }
     }
 }
+
+enum { MEAN, SLOPE, OFFSET, GAIN, FACTORS }; // The rows of the table.
 
 KERNEL(norm_factors, NormFactorsArguments) {
-    for (int c = 0; c < a->channels; c++) {
-        float inverse = 1 / sqrtf(a->variance[c] + a->eps);
-        float gain = a->gain[c] = a->scale ? a->scale[c] * inverse : inverse;
+    for (ptrdiff_t c = 0; c < a->channels; c += LANES) {
+        ptrdiff_t left = a->channels - c;
+        vec inverse = 1 / square_root(load_part(a->variance + c, left) + a->eps), factors[FACTORS];
+        factors[MEAN] = load_part(a->mean + c, left);
+        factors[GAIN] = factors[SLOPE] = a->scale ? load_part(a->scale + c, left) * inverse : inverse;
+        factors[OFFSET] = a->shift ? load_part(a->shift + c, left) : splat(0);
         if (a->dscale) {
-            a->offset[c] = -gain * a->dshift[c] * a->inverse_count;
-            a->slope[c] = -gain * a->dscale[c] * a->inverse_count * inverse;
+            vec weight = -factors[GAIN] * a->inverse_count;
+            factors[OFFSET] = weight * load_part(a->dshift + c, left);
+            factors[SLOPE] = weight * load_part(a->dscale + c, left) * inverse;
         }
+        UNROLL for (ptrdiff_t i = 0; i < FACTORS; i++) store(a->factors + i * a->row + c, factors[i]);
     }
+    for (float *row = a->factors; row < a->factors + FACTORS * (ptrdiff_t)a->row; row += a->row)
+        for (int c = a->channels; c < a->row; c++)
+            row[c] = row[c - a->channels];
 }
 
-// A few rows of one or two vectors of channels, whose factors stay in registers.
-INLINE void norm_columns(int vectors, int lanes, bool backward, const NormArguments *a,
-                         ptrdiff_t at, ptrdiff_t rows, ptrdiff_t channel) {
-    vec mean[2], slope[2], offset[2], gain[2];
-    UNROLL for (int v = 0; v < vectors; v++) {
-        ptrdiff_t c = channel + v * LANES;
-        mean[v] = load_part(a->mean + c, lanes), slope[v] = load_part(a->slope + c, lanes);
-        offset[v] = load_part(a->offset + c, lanes);
-        gain[v] = backward ? load_part(a->gain + c, lanes) : splat(0);
-    }
-    for (at += channel; rows > 0; rows--, at += a->channels) {
-        vec y[2];
-        prefetch_ahead(a->x + at);
-        prefetch_ahead((backward ? a->dy : a->y) + at);
-        UNROLL for (int v = 0; v < vectors; v++) {
-            y[v] = (load_part(a->x + at + v * LANES, lanes) - mean[v]) * slope[v] + offset[v];
-            if (backward)
-                y[v] += load_part(a->dy + at + v * LANES, lanes) * gain[v];
+// A strip's factors stay in registers. A block stays in the first-level cache between passes.
+enum { STRIP = REGISTERS == 32 ? 4 : 2, NORM_BLOCK = 3072 };
+// SUM_CLAMPED first takes dy back through a clamp of the norm, into y.
+typedef enum { NORMALISE, GRADIENT, SUM, SUM_CLAMPED } NormPass;
+
+#define EACH_VECTOR(v) UNROLL for (int v = 0; v < vectors; v++)
+
+// The strips at `at`, at + period and so on, which all start at one channel.
+INLINE void norm_column(NormPass pass, int vectors, int lanes, const NormArguments *a, ptrdiff_t at,
+                        ptrdiff_t stop, const char **ahead) {
+    ptrdiff_t channel = at % a->channels;
+    vec factors[FACTORS][STRIP], sums[STRIP] = {0}, products[STRIP] = {0};
+    UNROLL for (ptrdiff_t i = 0; i < FACTORS; i++) EACH_VECTOR(v)
+        factors[i][v] = load(a->factors + i * a->row + channel + v * LANES);
+    for (; at < stop; at += a->period) {
+        vec y[STRIP];
+        EACH_VECTOR(v) {
+            vec centred = load_part(a->x + at + v * LANES, lanes) - factors[MEAN][v];
+            vec dy = pass == NORMALISE ? splat(0) : load_part(a->dy + at + v * LANES, lanes);
+            y[v] = centred * factors[SLOPE][v] + factors[OFFSET][v];
+            if (pass == GRADIENT)
+                y[v] += dy * factors[GAIN][v];
+            if (pass == SUM_CLAMPED)
+                y[v] = dy = where(~((y[v] <= a->epilogue.low) | (y[v] >= a->epilogue.high)), dy);
+            sums[v] += dy, products[v] += dy * centred;
+            if (v % 2 == 0)
+                fetch(ahead, sizeof(vec));
         }
-        if (!backward)
+        if (pass == NORMALISE)
             finish(&a->epilogue, vectors, y, at, LANES, lanes);
-        UNROLL for (int v = 0; v < vectors; v++) store_part(a->y + at + v * LANES, y[v], lanes);
+        if (pass != SUM)
+            EACH_VECTOR(v) store_part(a->y + at + v * LANES, y[v], lanes);
     }
-}
-
-INLINE void normalise(bool backward, const NormArguments *a, const Job *job) {
-    enum { ROWS = 8 }; // Few enough that the prefetcher still sees one stream.
-    Range own = share(job, (ptrdiff_t)job->samples * a->positions, ROWS);
-    for (ptrdiff_t row = own.start; row < own.stop; row += ROWS) {
-        ptrdiff_t rows = least(own.stop - row, ROWS), at = row * a->channels, channel = 0;
-        for (; channel + 2 * LANES <= a->channels; channel += 2 * LANES)
-            norm_columns(2, LANES, backward, a, at, rows, channel);
-        for (; channel < a->channels; channel += LANES)
-            norm_columns(1, (int)least(a->channels - channel, LANES), backward, a, at, rows,
-                         channel);
-    }
-}
-
-KERNEL(norm, NormArguments) { normalise(false, a, job); }
-KERNEL(norm_grad, NormArguments) { normalise(true, a, job); }
-
-INLINE void block_sums(bool with_x, const ChannelSumsArguments *a, ptrdiff_t at, ptrdiff_t rows,
-                       ptrdiff_t channel, int lanes) {
-    vec mean = with_x ? load_part(a->mean + channel, lanes) : splat(0);
-    vec sums[4] = {0}, products[4] = {0};
-    for (ptrdiff_t row = 0; row < rows; row += 4)
-        UNROLL for (int r = 0; r < 4; r++) if (row + r < rows) {
-            ptrdiff_t cell = at + (row + r) * a->channels + channel;
-            vec dy = load_part(a->dy + cell, lanes);
-            sums[r] += dy;
-            if (with_x)
-                products[r] += dy * (load_part(a->x + cell, lanes) - mean);
+    if (pass == SUM || pass == SUM_CLAMPED)
+        EACH_VECTOR(v) {
+            float *to = a->sums + channel + v * LANES;
+            store(to, load(to) + sums[v]);
+            store(to + a->row, load(to + a->row) + products[v]);
         }
-    vec sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    store_part(a->sums + channel, load_part(a->sums + channel, lanes) + sum, lanes);
-    if (with_x) {
-        vec product = (products[0] + products[1]) + (products[2] + products[3]);
-        product =
-            product * load_part(a->gain + channel, lanes) + load_part(a->products + channel, lanes);
-        store_part(a->products + channel, product, lanes);
+}
+
+INLINE void norm_block(NormPass pass, const NormArguments *a, const Job *job, Range block) {
+    ptrdiff_t count = block.stop - block.start, ragged = block.stop - count % (STRIP * LANES);
+    const char *ahead =
+        claim_fetches(job->forecast, count * (ptrdiff_t)sizeof(float) / 2, a->x + block.start);
+    for (ptrdiff_t at = block.start; at < least(block.start + a->period, ragged); at += STRIP * LANES)
+        norm_column(pass, STRIP, LANES, a, at, ragged, &ahead);
+    for (ptrdiff_t at = ragged; at < block.stop; at += LANES)
+        norm_column(pass, 1, (int)least(block.stop - at, LANES), a, at, at + 1, &ahead);
+}
+
+#define EACH_BLOCK(block, a, job)                                                                  \
+    for (Range own = share(job, (job)->samples * (a)->size, 4 * LANES), block = {own.start, 0};    \
+         (block.stop = least(block.start + NORM_BLOCK, own.stop)) > block.start;                   \
+         block.start = block.stop)
+
+KERNEL(norm, NormArguments) {
+    EACH_BLOCK(block, a, job) {
+        norm_block(NORMALISE, a, job, block);
+        activate(&a->epilogue, job, a->y + block.start, block.stop - block.start);
     }
 }
 
-INLINE void sum_channels(bool with_x, const ChannelSumsArguments *a, const Job *job) {
+KERNEL(norm_grad, NormArguments) {
+    EACH_BLOCK(block, a, job)
+        norm_block(GRADIENT, a, job, block);
+}
+
+// With an activation in the epilogue, dy is the gradient of its output, and y gets the norm's.
+// Computing the norm again costs less than having stored it.
+KERNEL(norm_grad_weights, NormArguments) {
+    if (job->fresh)
+        zero(a->sums, 2 * (ptrdiff_t)a->row);
+    NormArguments plain = *a;
+    plain.epilogue = (Epilogue){0};
+    plain.dy = a->y ? a->y : a->dy;
+    EACH_BLOCK(block, a, job) {
+        if (a->epilogue.clamps) {
+            norm_block(SUM_CLAMPED, a, job, block);
+            continue;
+        }
+        if (a->y) {
+            float *y = a->y + block.start;
+            ptrdiff_t count = block.stop - block.start;
+            norm_block(NORMALISE, &plain, job, block);
+            if (a->from_output)
+                activate(&a->epilogue, job, y, count);
+            map_values(a->epilogue.activation, y, a->dy + block.start, y, count, job->forecast);
+        }
+        norm_block(SUM, &plain, job, block);
+    }
+}
+
+// In the order of the groups of samples, which the thread count does not change.
+KERNEL(merge_norm_sums, MergeNormSumsArguments) {
+    zero(a->dshift, a->channels);
+    zero(a->dscale, a->channels);
+    for (ptrdiff_t at = 0; at < a->row; at += LANES) {
+        vec sums = splat(0), products = splat(0);
+        for (ptrdiff_t copy = 0; copy < a->copies; copy++) {
+            const float *partial = a->partials + 2 * copy * a->row + at;
+            sums += load(partial), products += load(partial + a->row);
+        }
+        for (ptrdiff_t lane = 0, c = at % a->channels; lane < LANES; lane++) {
+            a->dshift[c] += sums[lane], a->dscale[c] += products[lane];
+            c = c + 1 < a->channels ? c + 1 : 0;
+        }
+    }
+    for (int c = 0; c < a->channels; c++)
+        a->dscale[c] /= sqrtf(a->variance[c] + a->eps);
+}
+
+INLINE void sum_block(const ChannelSumsArguments *a, const float *dy, ptrdiff_t rows, float *to,
+                      int lanes) {
+    vec sums[4] = {0};
+    for (ptrdiff_t row = 0; row < rows; row += 4)
+        UNROLL for (int r = 0; r < 4; r++) if (row + r < rows) sums[r] +=
+            load_part(dy + (row + r) * a->channels, lanes);
+    store_part(to, load_part(to, lanes) + ((sums[0] + sums[1]) + (sums[2] + sums[3])), lanes);
+}
+
+KERNEL(bias_grad, ChannelSumsArguments) {
     if (job->fresh)
         zero(a->sums, a->channels);
-    if (job->fresh && with_x)
-        zero(a->products, a->channels);
     ptrdiff_t count = (ptrdiff_t)job->samples * a->positions;
     for (ptrdiff_t row = 0; row < count; row += SUM_BLOCK) {
-        ptrdiff_t rows = least(count - row, SUM_BLOCK), at = row * a->channels, channel = 0;
+        ptrdiff_t rows = least(count - row, SUM_BLOCK), channel = 0;
+        const float *dy = a->dy + row * a->channels;
         for (; channel + LANES <= a->channels; channel += LANES)
-            block_sums(with_x, a, at, rows, channel, LANES);
+            sum_block(a, dy + channel, rows, a->sums + channel, LANES);
         if (channel < a->channels)
-            block_sums(with_x, a, at, rows, channel, (int)(a->channels - channel));
+            sum_block(a, dy + channel, rows, a->sums + channel, (int)(a->channels - channel));
     }
 }
-
-KERNEL(bias_grad, ChannelSumsArguments) { sum_channels(false, a, job); }
-KERNEL(norm_grad_weights, ChannelSumsArguments) { sum_channels(true, a, job); }

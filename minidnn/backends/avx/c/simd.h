@@ -57,6 +57,8 @@ INLINE ivec lane_numbers(void) {
 //   load_few(from, count), store_few(to, v, count)    for count < LANES; other lanes load as 0
 #if defined(USE_AVX512)
 
+#define CHEAP_MASKS true // load_few and store_few cost nothing extra, and take LANES too.
+
 INLINE __mmask16 mask_bits(ivec mask) { return _mm512_movepi32_mask((__m512i)mask); }
 INLINE vec choose(ivec mask, vec a, vec b) { return _mm512_mask_blend_ps(mask_bits(mask), b, a); }
 INLINE vec at_least(vec v, vec low) { return _mm512_max_ps(low, v); }
@@ -140,6 +142,10 @@ static inline void store_few(real *to, vec v, int count) {
     memcpy(to, &v, (size_t)(count & (LANES - 1)) * sizeof(real));
 }
 
+#endif
+
+#ifndef CHEAP_MASKS
+#define CHEAP_MASKS false
 #endif
 
 // These touch min(count, LANES) elements, so a loop can pass all that it has left.

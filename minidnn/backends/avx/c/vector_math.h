@@ -45,14 +45,27 @@ INLINE vec vector_expm1(vec x) {
     return fraction * scale + (scale - 1);
 }
 
-INLINE vec vector_sigmoid(vec x) { return 1 / (1 + vector_exp(-x)); }
+// As accurate in half the time, but 0 below -87.7 and infinite above 88.3.
+INLINE vec quick_exp(vec x) {
+    const float round_to_exponent = 0x1.8p23f + 127;
+    x = within(x, -88, 89);
+    vec shifted = x * 1.44269504f + round_to_exponent, whole = shifted - round_to_exponent;
+    vec r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
+    // A minimax fit on |r| <= ln 2 / 2.
+    vec series = 0.166676521f + r * (0.0418978221f + r * 0.00828929059f);
+    vec fraction = 1 + r * (0.999999701f + r * (0.499991506f + r * series));
+    typedef uint32_t bits __attribute__((vector_size(sizeof(vec))));
+    return fraction * (vec)((bits)shifted << 23);
+}
+
+INLINE vec vector_sigmoid(vec x) { return 1 / (1 + quick_exp(-x)); }
 
 INLINE vec vector_tanh(vec x) {
     vec grown = vector_expm1(2 * magnitude(x));
     return with_sign_of(grown / (grown + 2), x);
 }
 
-INLINE vec normal_density(vec x) { return 0.398942280f * vector_exp(-0.5f * x * x); }
+INLINE vec normal_density(vec x) { return 0.398942280f * quick_exp(-0.5f * x * x); }
 
 // Abramowitz and Stegun's formula 26.2.17, with an absolute error under 7.5e-8.
 INLINE vec normal_cdf(vec x) {

@@ -1,4 +1,5 @@
 typedef enum {
+    MAP_NONE,
     MAP_RELU,
     MAP_SIGMOID,
     MAP_TANH,
@@ -24,7 +25,6 @@ typedef enum {
 typedef struct {
     const float *x, *dy; // With `dy`, the result is the gradient.
     float *y;
-    MapFunction function;
+    Activation activation;
     ptrdiff_t size;
-    float a, b;
 } MapArguments;

@@ -10,25 +10,38 @@ typedef struct {
     int copies, channels;
 } MergeMomentsArguments;
 
-// gain = scale / sqrt(variance + eps), and from it what the gradient needs.
+// Writes the table of NormArguments: with `dscale` for the gradient, and otherwise for the norm.
 typedef struct {
-    const float *variance, *scale, *dscale, *dshift;
-    float *gain, *offset, *slope;
-    int channels;
+    const float *mean, *variance, *scale, *shift, *dscale, *dshift;
+    float *factors;
+    int channels, row;
     float eps, inverse_count;
 } NormFactorsArguments;
 
-// y = (x - mean) * slope + offset + dy * gain, where `dy` is set only for the gradient.
+// The norm is y = (x - mean) * slope + offset, and its gradient that plus dy * gain.
+//
+// `factors` has a row for each of those four, and `sums` one for dy and one for dy * (x - mean).
+// A row goes on past the last channel with the first ones again, so that x can be walked in whole
+// vectors whatever the number of channels.
 typedef struct {
-    const float *x, *mean, *slope, *offset, *dy, *gain;
-    float *y;
+    const float *x, *dy, *factors;
+    float *y, *sums;
     Epilogue epilogue;
-    int positions, channels;
+    int from_output; // Whether the activation's gradient wants its output.
+    ptrdiff_t size;
+    ptrdiff_t period; // After this many floats, a strip of vectors meets the same channels.
+    int channels, row;
 } NormArguments;
 
-// sums += dy, and if `x` is set, products += dy * (x - mean) * gain.
 typedef struct {
-    const float *dy, *x, *mean, *gain;
-    float *sums, *products;
+    const float *partials, *variance;
+    float *dscale, *dshift;
+    int copies, channels, row;
+    float eps;
+} MergeNormSumsArguments;
+
+typedef struct {
+    const float *dy;
+    float *sums;
     int positions, channels;
 } ChannelSumsArguments;
