@@ -80,13 +80,13 @@ class _Chain:
             fused.pool = self._take(pool)
 
         grad, clamp = self._next(ops.MapGrad), self._next(ops.Map)
+        takes_any_activation = isinstance(first, ops.Norm) or slides(first, tuning)
         if grad and _limits(grad) and grad.dy.storage is fused.y.storage and not fused.pool:
             fused.epilogue.clamped, fused.epilogue.limits = self._take(grad).saved, _limits(grad)
         elif clamp and _limits(clamp) and not self._indices_are_read_before(clamp):
             fused.epilogue.limits = _limits(self._take(clamp))
-        elif clamp and clamp.function in _ACTIVATIONS:
-            if isinstance(first, ops.Norm) or slides(first, tuning):
-                fused.epilogue.activation = self._take(clamp)
+        elif clamp and clamp.function in _ACTIVATIONS and takes_any_activation:
+            fused.epilogue.activation = self._take(clamp)
 
     def _indices_are_read_before(self, op: ops.Op) -> bool:
         """Then taking `op` would delay the pool's indices past one of their readers."""

@@ -23,8 +23,6 @@ typedef struct {
     Forecast *forecast;
 } Patch;
 
-#define EACH_OF(i, count) UNROLL for (int i = 0; i < (count); i++)
-
 INLINE int ages_of(int kernel, int stride) { return (kernel + stride - 1) / stride; }
 INLINE bool is_inside(ptrdiff_t at, ptrdiff_t length) { return (size_t)at < (size_t)length; }
 
@@ -37,8 +35,9 @@ INLINE void store_pixel(const Patch *p, float *to, vec v) {
 }
 
 INLINE void load_filter(int kernel, const Patch *p, Filter w) {
-    EACH_OF(i, kernel) EACH_OF(j, kernel)
-        w[i][j] = load_pixel(p, p->weights + i * p->across.tap_step + j * p->along.tap_step);
+    EACH_OF(i, kernel)
+        EACH_OF(j, kernel)
+            w[i][j] = load_pixel(p, p->weights + i * p->across.tap_step + j * p->along.tap_step);
 }
 
 // The lines of x that a line of outputs reads through `count` lines of taps, from `tap` on.
@@ -66,7 +65,8 @@ INLINE void filter_lines(int kernel, int stride, const Patch *p) {
         float *y = p->y + line * p->across.output_step + p->steps.start * p->along.output_step;
         vec sums[MAX_TAPS] = {0};
         for (ptrdiff_t step = p->steps.start; step < p->steps.stop + ages - 1; step++) {
-            EACH_OF(i, ages - 1) sums[ages - 1 - i] = sums[ages - 2 - i];
+            EACH_OF(i, ages - 1)
+                sums[ages - 1 - i] = sums[ages - 2 - i];
             sums[0] = p->bias;
             EACH_OF(r, stride) {
                 ptrdiff_t at = step * stride + r - p->along.before;
@@ -102,21 +102,25 @@ INLINE void spread_lines(int kernel, const Patch *p) {
         Filter dy = {0};
         for (ptrdiff_t step = 0; step < p->steps.stop; step++) {
             EACH_OF(i, ages) {
-                EACH_OF(j, ages - 1) dy[i][ages - 1 - j] = dy[i][ages - 2 - j];
+                EACH_OF(j, ages - 1)
+                    dy[i][ages - 1 - j] = dy[i][ages - 2 - j];
                 dy[i][0] = step < p->along.outputs
                                ? load_pixel(p, lines[i] + step * p->along.output_step)
                                : splat(0);
             }
             fetch(&ahead, CACHE_LINE);
-            EACH_OF(q, 2) EACH_OF(r, 2) {
-                ptrdiff_t h = 2 * line + q - p->across.before, at = 2 * step + r - p->along.before;
-                if (!is_inside(h, p->across.inputs) || !is_inside(at, p->along.inputs))
-                    continue;
-                vec sum = splat(0);
-                EACH_OF(i, ages_of(kernel - q, 2)) EACH_OF(j, ages_of(kernel - r, 2))
-                    sum += dy[i][j] * w[2 * i + q][2 * j + r];
-                store_pixel(p, p->y + h * p->across.input_step + at * p->along.input_step, sum);
-            }
+            EACH_OF(q, 2)
+                EACH_OF(r, 2) {
+                    ptrdiff_t h = 2 * line + q - p->across.before,
+                              at = 2 * step + r - p->along.before;
+                    if (!is_inside(h, p->across.inputs) || !is_inside(at, p->along.inputs))
+                        continue;
+                    vec sum = splat(0);
+                    EACH_OF(i, ages_of(kernel - q, 2))
+                        EACH_OF(j, ages_of(kernel - r, 2))
+                            sum += dy[i][j] * w[2 * i + q][2 * j + r];
+                    store_pixel(p, p->y + h * p->across.input_step + at * p->along.input_step, sum);
+                }
         }
     }
 }
@@ -131,7 +135,8 @@ INLINE void correlate_lines(int kernel, int stride, int count, const Patch *p, i
         const char *ahead = claim_line(p, p->y);
         vec dy[MAX_TAPS] = {0};
         for (ptrdiff_t step = 0; step < p->along.outputs + ages - 1; step++) {
-            EACH_OF(i, ages - 1) dy[ages - 1 - i] = dy[ages - 2 - i];
+            EACH_OF(i, ages - 1)
+                dy[ages - 1 - i] = dy[ages - 2 - i];
             dy[0] = splat(0);
             if (step < p->along.outputs) {
                 dy[0] = load_pixel(p, next + step * p->along.output_step);
@@ -148,10 +153,11 @@ INLINE void correlate_lines(int kernel, int stride, int count, const Patch *p, i
             }
         }
     }
-    EACH_OF(i, count) EACH_OF(j, kernel) {
-        float *to = p->y + (tap + i) * p->across.tap_step + j * p->along.tap_step;
-        store_pixel(p, to, load_pixel(p, to) + where(own, sums[i][j]));
-    }
+    EACH_OF(i, count)
+        EACH_OF(j, kernel) {
+            float *to = p->y + (tap + i) * p->across.tap_step + j * p->along.tap_step;
+            store_pixel(p, to, load_pixel(p, to) + where(own, sums[i][j]));
+        }
 }
 
 INLINE void slide_patch(Slide slide, int kernel, int stride, const Patch *p, ivec own) {
@@ -171,8 +177,8 @@ INLINE ptrdiff_t slide_steps(Slide slide, const SlideAxis *axis) {
 }
 
 // What comes after the clamp in registers, or in its place, for values that were just stored.
-INLINE void finish_stored(const DepthwiseArguments *a, const Job *job, bool clamped, ptrdiff_t start,
-                          ptrdiff_t stop) {
+INLINE void finish_stored(const DepthwiseArguments *a, const Job *job, bool clamped,
+                          ptrdiff_t start, ptrdiff_t stop) {
     const Epilogue *epilogue = &a->epilogue;
     if (epilogue->addend || epilogue->clamped || (epilogue->clamps && !clamped))
         for (ptrdiff_t at = start; at < stop; at += LANES) {

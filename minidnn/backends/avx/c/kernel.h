@@ -19,6 +19,8 @@
     }                                                                                              \
     INLINE void name##_body(const Type *a, __attribute__((unused)) const Job *job)
 
+#define EACH_OF(i, count) UNROLL for (int i = 0; i < (count); i++)
+
 typedef struct {
     ptrdiff_t start, stop;
 } Range;

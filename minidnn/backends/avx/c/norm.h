@@ -73,14 +73,16 @@ KERNEL(norm_factors, NormFactorsArguments) {
         ptrdiff_t left = a->channels - c;
         vec inverse = 1 / square_root(load_part(a->variance + c, left) + a->eps), factors[FACTORS];
         factors[MEAN] = load_part(a->mean + c, left);
-        factors[GAIN] = factors[SLOPE] = a->scale ? load_part(a->scale + c, left) * inverse : inverse;
+        factors[GAIN] = factors[SLOPE] =
+            a->scale ? load_part(a->scale + c, left) * inverse : inverse;
         factors[OFFSET] = a->shift ? load_part(a->shift + c, left) : splat(0);
         if (a->dscale) {
             vec weight = -factors[GAIN] * a->inverse_count;
             factors[OFFSET] = weight * load_part(a->dshift + c, left);
             factors[SLOPE] = weight * load_part(a->dscale + c, left) * inverse;
         }
-        UNROLL for (ptrdiff_t i = 0; i < FACTORS; i++) store(a->factors + i * a->row + c, factors[i]);
+        UNROLL for (ptrdiff_t i = 0; i < FACTORS; i++)
+            store(a->factors + i * a->row + c, factors[i]);
     }
     for (float *row = a->factors; row < a->factors + FACTORS * (ptrdiff_t)a->row; row += a->row)
         for (int c = a->channels; c < a->row; c++)
@@ -92,18 +94,16 @@ enum { STRIP = REGISTERS == 32 ? 4 : 2, NORM_BLOCK = 3072 };
 // SUM_CLAMPED first takes dy back through a clamp of the norm, into y.
 typedef enum { NORMALISE, GRADIENT, SUM, SUM_CLAMPED } NormPass;
 
-#define EACH_VECTOR(v) UNROLL for (int v = 0; v < vectors; v++)
-
 // The strips at `at`, at + period and so on, which all start at one channel.
 INLINE void norm_column(NormPass pass, int vectors, int lanes, const NormArguments *a, ptrdiff_t at,
                         ptrdiff_t stop, const char **ahead) {
     ptrdiff_t channel = at % a->channels;
     vec factors[FACTORS][STRIP], sums[STRIP] = {0}, products[STRIP] = {0};
-    UNROLL for (ptrdiff_t i = 0; i < FACTORS; i++) EACH_VECTOR(v)
-        factors[i][v] = load(a->factors + i * a->row + channel + v * LANES);
+    UNROLL for (ptrdiff_t i = 0; i < FACTORS; i++) EACH_OF(v, vectors) factors[i][v] =
+        load(a->factors + i * a->row + channel + v * LANES);
     for (; at < stop; at += a->period) {
         vec y[STRIP];
-        EACH_VECTOR(v) {
+        EACH_OF(v, vectors) {
             vec centred = load_part(a->x + at + v * LANES, lanes) - factors[MEAN][v];
             vec dy = pass == NORMALISE ? splat(0) : load_part(a->dy + at + v * LANES, lanes);
             y[v] = centred * factors[SLOPE][v] + factors[OFFSET][v];
@@ -118,10 +118,11 @@ INLINE void norm_column(NormPass pass, int vectors, int lanes, const NormArgumen
         if (pass == NORMALISE)
             finish(&a->epilogue, vectors, y, at, LANES, lanes);
         if (pass != SUM)
-            EACH_VECTOR(v) store_part(a->y + at + v * LANES, y[v], lanes);
+            EACH_OF(v, vectors)
+                store_part(a->y + at + v * LANES, y[v], lanes);
     }
     if (pass == SUM || pass == SUM_CLAMPED)
-        EACH_VECTOR(v) {
+        EACH_OF(v, vectors) {
             float *to = a->sums + channel + v * LANES;
             store(to, load(to) + sums[v]);
             store(to + a->row, load(to + a->row) + products[v]);
@@ -132,7 +133,8 @@ INLINE void norm_block(NormPass pass, const NormArguments *a, const Job *job, Ra
     ptrdiff_t count = block.stop - block.start, ragged = block.stop - count % (STRIP * LANES);
     const char *ahead =
         claim_fetches(job->forecast, count * (ptrdiff_t)sizeof(float) / 2, a->x + block.start);
-    for (ptrdiff_t at = block.start; at < least(block.start + a->period, ragged); at += STRIP * LANES)
+    for (ptrdiff_t at = block.start; at < least(block.start + a->period, ragged);
+         at += STRIP * LANES)
         norm_column(pass, STRIP, LANES, a, at, ragged, &ahead);
     for (ptrdiff_t at = ragged; at < block.stop; at += LANES)
         norm_column(pass, 1, (int)least(block.stop - at, LANES), a, at, at + 1, &ahead);

@@ -215,6 +215,28 @@ INLINE ivec if_beats(vec v, vec best, ivec yes, ivec no) {
 INLINE vec larger(vec best, vec v) { return (vec)((ivec)at_least(best, v) | (v != v)); }
 #endif
 
+// split_exponent(t, &whole) gives t less the nearest whole number, and times_two_to(v, whole)
+// v times 2 to that number. The result may be 0 or infinite a little before it must.
+#if defined(USE_AVX512)
+INLINE vec split_exponent(vec t, vec *whole) {
+    vec rest = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    *whole = t - rest;
+    return rest;
+}
+INLINE vec times_two_to(vec v, vec whole) { return _mm512_scalef_ps(v, whole); }
+#elif !defined(USE_DOUBLE)
+INLINE vec split_exponent(vec t, vec *whole) {
+    const float round_to_exponent = 0x1.8p23f + 127; // Leaves a float's exponent in the last bits.
+    t = within(t, -127, 128);
+    *whole = t + round_to_exponent;
+    return t - (*whole - round_to_exponent);
+}
+INLINE vec times_two_to(vec v, vec whole) {
+    typedef uint32_t bits __attribute__((vector_size(sizeof(vec))));
+    return v * (vec)((bits)whole << 23);
+}
+#endif
+
 // Shows a max pool the values of one more cell.
 INLINE void challenge(vec *best, ivec *winner, vec v, int cell) {
     *winner = if_beats(v, *best, splat_int(cell), *winner);

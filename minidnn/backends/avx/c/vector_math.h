@@ -45,17 +45,13 @@ INLINE vec vector_expm1(vec x) {
     return fraction * scale + (scale - 1);
 }
 
-// As accurate in half the time, but 0 below -87.7 and infinite above 88.3.
+// In half the time, with an error as if x had been rounded once more.
 INLINE vec quick_exp(vec x) {
-    const float round_to_exponent = 0x1.8p23f + 127;
-    x = within(x, -88, 89);
-    vec shifted = x * 1.44269504f + round_to_exponent, whole = shifted - round_to_exponent;
-    vec r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
-    // A minimax fit on |r| <= ln 2 / 2.
-    vec series = 0.166676521f + r * (0.0418978221f + r * 0.00828929059f);
-    vec fraction = 1 + r * (0.999999701f + r * (0.499991506f + r * series));
-    typedef uint32_t bits __attribute__((vector_size(sizeof(vec))));
-    return fraction * (vec)((bits)shifted << 23);
+    vec whole, r = split_exponent(x * 1.44269504f, &whole), square = r * r;
+    // A minimax fit to 2^r, in pairs of terms so that fewer wait for each other.
+    vec low = 1 + r * 0.693146978f, middle = 0.240222421f + r * 0.0555073374f;
+    vec high = 0.00967151281f + r * 0.00132647272f;
+    return times_two_to(low + square * (middle + square * high), whole);
 }
 
 INLINE vec vector_sigmoid(vec x) { return 1 / (1 + quick_exp(-x)); }
