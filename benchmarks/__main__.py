@@ -14,7 +14,7 @@ from pathlib import Path
 
 import minidnn as nn
 from benchmarks import chart, machine, results
-from benchmarks.sections import Session, gpu, memory, photos, recipe, speed
+from benchmarks.sections import Session, cores, gpu, memory, photos, recipe, speed
 from benchmarks.workers import BenchmarkError, Method, Worker
 from benchmarks.workloads import NETWORKS, POOLINGS
 
@@ -25,6 +25,7 @@ SECTIONS = {
     "augmentation": speed.augmentation,
     "numpy": speed.numpy,
     "contention": speed.contention,
+    "cores": cores.cores,
     "memory": memory.memory,
     "recipe": recipe.recipe,
     "photos": photos.photos,

@@ -142,7 +142,7 @@ def test_every_section_runs_and_separate_runs_add_up(tmp_path):
 
     stored = json.loads((tmp_path / "results.json").read_text())
     timed = {"train", "predict", "pooling", "augmentation"}
-    assert set(stored) == {*timed, "numpy", "contention", "memory", "recipe"}
+    assert set(stored) == {*timed, "numpy", "contention", "cores", "memory", "recipe"}
     report = (tmp_path / "results.md").read_text(encoding="utf-8")
     assert sorted(outputs) == sorted(line for line in report.splitlines() if line.startswith("|"))
     assert report.count("Measured on") == 1 and "mean nothing" in report

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,13 @@ class Runner(ABC):
         `Backend.take` returned. Feeds that the phase does not read are ignored.
         """
 
+    def run_many(self, feeds: Iterator[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Run a training step on the first of `feeds`, or on as many as take a moment.
+
+        Returns each step's outputs. It runs all that it takes, unless a step diverges.
+        """
+        return [self.run(next(feeds))]
+
     @abstractmethod
     def profile(self, feeds: Mapping[str, Any]) -> list[Timing]:
         """Run phase 0, timing each kernel."""
@@ -88,7 +95,7 @@ class Backend(ABC):
         arena[start : start + values.size] = values.ravel()
 
     def stage(self, samples: Any) -> Any:
-        """Prepare a data set for many calls of `take`, say by moving it to a device."""
+        """Prepare a data set for `take` to feed training steps, say by moving it to a device."""
         return samples
 
     def adopt(self, array: Any) -> Any | None:

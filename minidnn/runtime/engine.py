@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -60,10 +60,10 @@ class Cursor:
         self.epoch += 1
         self.restart_epoch()
 
-    def random(self, first_sample: int = 0) -> Array:
-        """The `random` feed: SplitMix64 of the seed and the counter."""
-        mask = 0xFFFFFFFFFFFFFFFF
-        bits = (self.seed * 0xD1342543DE82EF95 + (self.draws + 1) * 0x9E3779B97F4A7C15) & mask
+    def random(self, first_sample: int = 0, ahead: int = 0) -> Array:
+        """The `random` feed, `ahead` draws from now: SplitMix64 of the seed and the counter."""
+        mask, draw = 0xFFFFFFFFFFFFFFFF, self.draws + ahead + 1
+        bits = (self.seed * 0xD1342543DE82EF95 + draw * 0x9E3779B97F4A7C15) & mask
         bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & mask
         bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & mask
         return np.array([bits >> 32, first_sample], np.uint32)
@@ -124,6 +124,15 @@ class Engine:
         pool, runner = self._programs.borrow(key, build, self.compile)
         results = runner.run(feeds)
         pool.append(runner)  # Not after a failure, which may have left it in any state.
+        return results
+
+    def run_many(
+        self, key: Key, build: Callable[[], ops.Program], feeds: Iterator[dict[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """As `run`, for as many training steps as the runner likes to take at once."""
+        pool, runner = self._programs.borrow(key, build, self.compile)
+        results = runner.run_many(feeds)
+        pool.append(runner)
         return results
 
     def input_feeds(self, arrays: Sequence[Any], rows: slice | Array) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import closing, nullcontext
+from itertools import islice
 from typing import Any
 
 from minidnn import arguments
@@ -14,7 +15,7 @@ from minidnn.training.distributed import Ranks, StopRequested, Team
 from minidnn.training.interrupts import Shield
 from minidnn.training.progress import Progress
 from minidnn.training.samples import Batch, Samples, ShuffledEpochs, Stream
-from minidnn.training.schedules import ends_long_before
+from minidnn.training.schedules import ends_long_before, is_built_in
 from minidnn.training.trainer import Logs, Trainer
 
 History = dict[str, list[float]]
@@ -126,14 +127,17 @@ class Loop:
         """Take the steps of the epoch after the first `done`. Returns whether it got to the end."""
         self.gate.write(self.shield.cover, self._start, done)
         try:
-            for index, batch in enumerate(self.data.epoch(self.cursor, done, self.team), done):
-                self.gate.write(self.shield.cover, self._step, index, batch)
+            batches = self.data.epoch(self.cursor, done, self.team)
+            for batch in batches:
+                more = islice(batches, self._may_follow(done))
+                steps: int = self.gate.write(self.shield.cover, self._step, done, batch, more)
+                done += steps
                 if progress:
-                    progress.advance(self._logs)
+                    progress.advance(steps, self._logs)
                 if self.callbacks.watch_batches:
-                    self.callbacks.notify("on_batch_end", index, self._logs())
+                    self.callbacks.notify("on_batch_end", done - 1, self._logs())
                 if self.network.stop_training and not self.ranks:
-                    return index + 1 == self.data.length
+                    return done == self.data.length
             return True
         except StopRequested:
             self.network.stop_training = True
@@ -150,14 +154,21 @@ class Loop:
                 del seen[part]  # Its metric is gone, so it would lack the batches to come.
         self.trainer.start_sums(self.cursor.sums if done else [])
 
-    def _step(self, index: int, batch: Batch) -> None:
+    def _may_follow(self, index: int) -> int:
+        """How many batches may go to the backend with this one: none if a user's code runs."""
+        if self.callbacks.watch_batches or self.ranks or not is_built_in(self.trainer.optimizer.lr):
+            return 0
+        return max(self.data.full_in_memory - index - 1, 0)
+
+    def _step(self, index: int, batch: Batch, more: Iterable[Batch]) -> int:
         if self.ranks:
             # Votes to stop travel with the gradients, so they need no message of their own.
             self.ranks.announce(len(batch.share), batch.outline, bool(self.network.stop_training))
-        self.trainer.step(batch, self.ranks, self.trainer.metered)
-        self.cursor.layout, self.cursor.batch = self.data.layout, index + 1
+        steps = self.trainer.step(batch, self.ranks, self.trainer.metered, more)
+        self.cursor.layout, self.cursor.batch = self.data.layout, index + steps
         if self.settles_each_step or index % STEPS_IN_FLIGHT == 0:
             self._settle()
+        return steps
 
     def _settle(self) -> None:
         try:

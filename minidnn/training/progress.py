@@ -22,8 +22,8 @@ class Progress:
             mininterval=0.1 if sys.stderr is not None and sys.stderr.isatty() else 5.0,
         )
 
-    def advance(self, logs: Callable[[], Mapping[str, float]]) -> None:
-        if self._bar.update():
+    def advance(self, steps: int, logs: Callable[[], Mapping[str, float]]) -> None:
+        if self._bar.update(steps):
             self.show(logs())
 
     def show(self, logs: Mapping[str, float]) -> None:

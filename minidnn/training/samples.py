@@ -192,6 +192,10 @@ class ShuffledEpochs:
         self.length: int | None = -(-samples.count // batch_size)
         # An unfinished epoch with the same layout is continued.
         self.layout = [samples.count, batch_size, int(shuffle)]
+        # How many batches, from the first on, have the full size and can be read ahead unnoticed.
+        arrays = [*samples.inputs, *(targets.array for targets in samples.targets)]
+        in_memory = all(type(array) is np.ndarray for array in arrays)
+        self.full_in_memory = samples.count // batch_size if in_memory else 0
         self._staged = copy.copy(samples)
         self._staged.inputs = [samples.engine.parameters.backend.stage(x) for x in samples.inputs]
 
@@ -213,6 +217,7 @@ class Stream:
             raise ArgumentError("class_weight for a stream of batches must be a mapping")
         self.engine, self.objectives, self.source = engine, objectives, source
         self.class_weight = class_weight
+        self.full_in_memory = 0
         self.layout: list[int] = []  # A stream may not repeat itself, so no epoch is continued.
         try:
             self.length: int | None = len(source)  # type: ignore[arg-type]

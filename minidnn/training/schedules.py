@@ -92,6 +92,11 @@ def scaled(rate: Callable[[int], float], factor: float) -> Callable[[int], float
     return twin
 
 
+def is_built_in(rate: object) -> bool:
+    """Whether it is a number or one of these schedules, which depend on the step alone."""
+    return not callable(rate) or type(rate) in SCHEDULES.values()
+
+
 def ends_long_before(rate: object, steps: int) -> bool:
     """Whether it is a schedule that has all but vanished half-way, or is over after a tenth."""
     if not isinstance(rate, Schedule):

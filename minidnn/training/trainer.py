@@ -1,9 +1,10 @@
-"""What `compile` makes: it takes single steps, and scores data."""
+"""What `compile` makes: it takes steps, and scores data."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,13 +96,16 @@ class Trainer:
         if self._objection:
             raise ShapeError(self._objection)
 
-    def feeds(self, batch: Batch, lags: Sequence[int] | None = None) -> dict[str, Any]:
+    def feeds(
+        self, batch: Batch, lags: Sequence[int] | None = None, ahead: int = 0
+    ) -> dict[str, Any]:
+        """Of the step that comes `ahead` steps after the next."""
         cursor, dtype = self.engine.cursor, self.engine.parameters.dtype
-        feeds = batch.feeds
-        feeds["random"] = cursor.random(batch.share.start)
-        self.last_rate = rate = self.rate(cursor.step)
+        feeds, step = batch.feeds, cursor.step + ahead
+        feeds["random"] = cursor.random(batch.share.start, ahead)
+        self.last_rate = rate = self.rate(step)
         for cohort, lag in enumerate(self._cohorts()[1] if lags is None else lags):
-            rates = self.optimizer._rates(rate, cursor.step - lag)
+            rates = self.optimizer._rates(rate, step - lag)
             feeds[f"rates{cohort}"] = np.array(rates, dtype)
         for index, targets in enumerate(batch.targets):
             scale = self.loss_weights[index] / targets.mass if targets.mass else 0.0
@@ -137,27 +141,42 @@ class Trainer:
         backend.write(arenas["totals"], 0, np.array(totals, np.float64))
         backend.write(arenas["health"], 0, np.zeros(3, np.int32))
 
-    def step(self, batch: Batch, ranks: Ranks | None = None, reveals: Sequence[int] = ()) -> None:
-        """Start one update. The caller holds the gate, and calls `settle` sooner or later.
+    def step(
+        self,
+        batch: Batch,
+        ranks: Ranks | None = None,
+        reveals: Sequence[int] = (),
+        more: Iterable[Batch] = (),
+    ) -> int:
+        """Start an update, and one for each of as many `more` as the backend takes at once.
 
-        `reveals` is `metered` if the batch counts for the epoch's metrics.
+        Returns how many in all. The caller holds the gate, and calls `settle` sooner or later.
+        `reveals` is `metered` if the batches count for the epoch's metrics.
         """
         engine, (cohorts, lags) = self.engine, self._cohorts()
         settings = self.rule, self.optimizer.clip_norm, cohorts, reveals
-        key, feeds = (batch.size, batch.heads, settings, ranks), self.feeds(batch, lags)
+        key, taken = (batch.size, batch.heads, settings, ranks), list[Batch]()
+
+        def feeds() -> Iterator[dict[str, Any]]:
+            for ahead, each in enumerate(itertools.chain([batch], more)):
+                taken.append(each)
+                yield self.feeds(each, lags, ahead)
+
         try:
             self._running = True
-            results = engine.run(key, lambda: self.program(batch, ranks, reveals), feeds)
+            results = engine.run_many(key, lambda: self.program(batch, ranks, reveals), feeds())
         finally:
             self._running = False
             engine.parameters.state.version += 1  # It may have failed after the update.
-        self._count_steps(1, cohorts)
-        self._steps += 1
+        self._count_steps(len(results), cohorts)
+        self._steps += len(results)
         self.unsettled = True
-        _add_masses(self._sums, batch)
-        if reveals:
-            engine.cursor.seen = engine.cursor.seen or [{} for _ in self.meters]
-            self._measure(engine.cursor.seen, batch, results, ranks or ALONE)
+        for each, outputs in zip(taken, results, strict=False):
+            _add_masses(self._sums, each)
+            if reveals:
+                engine.cursor.seen = engine.cursor.seen or [{} for _ in self.meters]
+                self._measure(engine.cursor.seen, each, outputs, ranks or ALONE)
+        return len(results)
 
     def can_abandon_step(self) -> bool:
         """Whether a step is under way that has not reached its guard, and so changed nothing."""

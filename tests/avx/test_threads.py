@@ -1,5 +1,6 @@
 """The thread pool: the same bits on any number of threads, through forks and under contention."""
 
+import dataclasses
 import os
 import signal
 import threading
@@ -14,10 +15,13 @@ from support import fast_paths
 import minidnn as nn
 from minidnn.backends import threads
 from minidnn.backends.avx import AvxBackend
+from minidnn.backends.registry import get_backend
 
 
 @pytest.fixture(autouse=True)
-def restore_threads():
+def restore_threads(monkeypatch):
+    kernels = get_backend("avx").kernels  # These networks are too small for many threads.
+    monkeypatch.setattr(kernels, "tuning", dataclasses.replace(kernels.tuning, shortened_cycles=0))
     yield
     nn.set_num_threads(None)
 
@@ -35,7 +39,7 @@ def trained(family, batch, count):
 @pytest.mark.parametrize("family", fast_paths.FAMILIES)
 def test_the_thread_count_changes_no_bit(family, batch):
     alone = trained(family, batch, 1)
-    for count in (2, 7):
+    for count in (2, 7, 40):
         assert_array_equal(trained(family, batch, count), alone)
 
 
@@ -99,8 +103,9 @@ def test_the_callers_denormals_are_left_alone():
     assert np.float32(1e-30) * np.float32(1e-10) > 0
 
 
-@pytest.mark.parametrize(("batch", "least"), [(64, 16), (1, 4)])
+@pytest.mark.parametrize(("batch", "least"), [(64, 32), (1, 4)])
 def test_heavy_stages_leave_work_for_many_threads(batch, least):
+    nn.set_num_threads(32)
     layers = [nn.Conv2D(64, 3), nn.BatchNorm(), nn.ReLU(), nn.Conv2D(64, 3), nn.GlobalAvgPool2D()]
     engine = nn.Sequential(layers, (48, 48, 32), "avx")._engine
     lowering = engine.lowering(batch, training=batch > 1)

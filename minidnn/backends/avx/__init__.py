@@ -6,14 +6,19 @@ ops -> fusion -> translate (kernel calls) -> schedule (stages of tasks) -> runne
 from __future__ import annotations
 
 import os
+from typing import Any
+
+import numpy as np
 
 from minidnn.backends import Backend, Runner, State
 from minidnn.backends.avx.half import HalfRunner, half_storages
 from minidnn.backends.avx.native import Kernels
+from minidnn.backends.avx.rows import DataSet, taking_rows
 from minidnn.backends.avx.runner import AvxRunner
 from minidnn.backends.avx.schedule import Schedule
 from minidnn.backends.avx.translate import translate
 from minidnn.backends.threads import get_num_threads
+from minidnn.buffers import Array
 from minidnn.errors import BackendError
 from minidnn.ops import Program
 
@@ -32,8 +37,17 @@ class AvxBackend(Backend):
         if half_storages(program):
             return HalfRunner(program, lambda widened: self.compile(widened, state))
         tuning = self.kernels.tuning
-        schedule = Schedule(translate(program, tuning, self.fusion), program.batch, tuning)
-        return AvxRunner(schedule, state, self.kernels, self.isolated)
+        steps, program = taking_rows(program, tuning)
+        steps += translate(program, tuning, self.fusion)
+        return AvxRunner(Schedule(steps, program.batch, tuning), state, self.kernels, self.isolated)
+
+    def stage(self, samples: Any) -> Any:
+        return DataSet(samples) if DataSet.suits(samples) else samples
+
+    def take(self, samples: Any, rows: slice | Array, dtype: np.dtype[Any]) -> Any:
+        if type(samples) is DataSet:
+            return samples.take(rows)
+        return Backend.take(self, samples, rows, dtype)
 
     def describe(self) -> str:
         threads = get_num_threads()

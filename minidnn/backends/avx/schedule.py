@@ -2,11 +2,13 @@
 
 Calls that treat samples separately form a chain, and one task takes a few samples through the
 whole chain while they are in cache. Only a sum over the batch, as in batch norm, ends a chain.
-Nothing here depends on the thread count.
+Such sums are taken over fixed groups of samples, in fixed passes. The thread count decides only
+how the rest is cut up, which changes no bit.
 """
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from minidnn import ops
-from minidnn.backends.avx.calls import Call, PerThread, Step, divide_up, with_buffers
+from minidnn.backends.avx.calls import Call, PerGroup, PerThread, Step, divide_up, with_buffers
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Space, Storage
 
@@ -45,9 +47,12 @@ class Stage:
     def calls(self) -> list[Call]:
         return self.chain + self.others
 
+    @property
+    def steps(self) -> list[Step]:
+        return [*self.calls, *filter(None, [self.host])]
+
     def storages(self) -> set[Storage]:
-        steps: list[Step] = [*self.calls, *filter(None, [self.host])]
-        return {buffer.storage for step in steps for buffer in step.reads + step.writes}
+        return {buffer.storage for step in self.steps for buffer in step.reads + step.writes}
 
 
 class Schedule:
@@ -55,7 +60,9 @@ class Schedule:
 
     def __init__(self, steps: Sequence[Step], batch: int, tuning: Tuning) -> None:
         self.batch, self.tuning = batch, tuning
-        self.group_size = divide_up(batch, tuning.groups)
+        self.threads = tuning.groups
+        self.group_size = self._chain_size = divide_up(batch, tuning.groups)
+        self._passes: dict[Call, int] = {}  # Of the sums that have left their chains.
         setup, rest = _split_setup(steps)
         changed = {buffer.storage for step in rest for buffer in step.writes}
         if any(buffer.storage in changed for call in setup for buffer in call.reads):
@@ -64,36 +71,71 @@ class Schedule:
             self.setup, self.stages = setup, [Stage(others=[call]) for call in setup]
         self.stages += self._arrange(rest)
         self._recompute_cheap_values()
-        self.local = self._local_storages()
-        for stage in self.stages:
-            stage.pass_size = self._pass_size(stage)
+        self._finish()
+
+    def for_threads(self, threads: int) -> Schedule:
+        """This schedule, cut up for so many threads."""
+        return copy.copy(self).share_among(threads)
+
+    def share_among(self, threads: int) -> Schedule:
+        """With more threads than groups, chains take fewer samples, and leave the sums behind."""
+        self.threads, size = threads, divide_up(self.batch, threads)
+        stages = self.stages[len(self.setup) :]
+        cycles = max((sum(call.cycles for call in stage.chain) for stage in stages), default=0)
+        if size < self.group_size and self.group_size * cycles >= self.tuning.shortened_cycles:
+            self._chain_size = size
+            self._passes = {
+                call: stage.pass_size for stage in stages for call in stage.chain if _sums(call)
+            }
+            steps = [step for stage in stages for step in stage.steps]
+            self.stages = self.stages[: len(self.setup)] + self._arrange(steps)
+            self._finish()
+        return self
 
     def tasks(self, stage: Stage) -> Iterator[Task]:
-        starts = enumerate(range(0, self.batch, self.group_size))
-        groups = [(at, start, min(self.group_size, self.batch - start)) for at, start in starts]
-        if stage.chain:
-            yield from (Task(0, len(stage.chain), *each, stage.pass_size, 0, 1) for each in groups)
+        for run in self._runs(self._chain_size) if stage.chain else []:
+            yield Task(0, len(stage.chain), *run, stage.pass_size, 0, 1)
         for index, call in enumerate(stage.others, len(stage.chain)):
             everything = [(0, 0, self.batch if call.batched else 1)]
             parts = self._parts(call)
-            for group in groups if call.grouped else everything:
-                yield from (Task(index, 1, *group, group[2], part, parts) for part in range(parts))
+            for run in self._runs(self.group_size) if call.grouped else everything:
+                pass_size = self._passes.get(call, run[2])
+                yield from (Task(index, 1, *run, pass_size, part, parts) for part in range(parts))
 
     def is_worth_sharing(self, stage: Stage) -> bool:
         is_cut = any(self._parts(call) > 1 for call in stage.others)
         return is_cut or sum(map(self._cycles, stage.calls)) >= 2 * self.tuning.part_cycles
 
+    def _finish(self) -> None:
+        self.local = self._local_storages()
+        for stage in self.stages:
+            stage.pass_size = self._pass_size(stage)
+
+    def _runs(self, size: int) -> list[tuple[int, int, int]]:
+        """The batch in runs of samples: (number, first sample, samples)."""
+        starts = enumerate(range(0, self.batch, size))
+        return [(at, start, min(size, self.batch - start)) for at, start in starts]
+
     def _cycles(self, call: Call) -> float:
-        return call.cycles * (self.batch if call.batched else 1)
+        if call.batched:
+            return call.cycles * self.batch
+        # Weights and their gradients were last used on other cores.
+        touched = sum(
+            item.storage.nbytes if _is_copy(item) else item.nbytes for item in call.buffers
+        )
+        return call.cycles + self.tuning.shared_cycles_per_byte * touched
 
     def _parts(self, call: Call) -> int:
         """Into how many tasks a call is cut: for each group, if it runs on groups of samples."""
         tuning = self.tuning
         if not call.grouped:
             worthwhile = int(self._cycles(call) // tuning.part_cycles)
-            return max(min(worthwhile, call.parts, tuning.groups), 1)
+            return max(min(worthwhile, call.parts, tuning.parts_per_thread * self.threads), 1)
+        if call in self._passes:
+            worthwhile = int(call.cycles * self.group_size // tuning.part_cycles)
+            return max(min(worthwhile, call.parts, divide_up(self.threads, tuning.groups)), 1)
         worthwhile = self._parts_of_lone_sample(call) if self.batch == 1 else self._parts_each(call)
-        parts = min(worthwhile, call.parts, tuning.groups // self.batch)
+        parts = min(worthwhile, call.parts, max(self.threads, tuning.lone_parts) // self.batch)
         return max(parts - parts % 2, 1)  # An even number, so that two threads finish together.
 
     def _parts_of_lone_sample(self, call: Call) -> int:
@@ -118,7 +160,7 @@ class Schedule:
                 stages.append(Stage(host=step))
                 after_python = latest_chain = len(stages)
                 continue
-            chained = step.grouped and self._parts(step) == 1
+            chained = step.grouped and step not in self._passes and self._parts(step) == 1
             index = history.add(step, chained, earliest=latest_chain if chained else after_python)
             if index == len(stages):
                 stages.append(Stage())
@@ -161,8 +203,8 @@ class Schedule:
         buffers = {item for call in stage.chain for item in call.buffers}
         weights = sum(item.nbytes for item in buffers if _is_weights(item))
         fitting = max(self.tuning.pass_bytes, 2 * weights) // max(per_sample, 1)
-        passes = divide_up(self.group_size, max(fitting, 1))
-        return divide_up(self.group_size, passes)
+        passes = divide_up(self._chain_size, max(fitting, 1))
+        return divide_up(self._chain_size, passes)
 
 
 class _Use(NamedTuple):
@@ -213,6 +255,14 @@ def _with_makers(
             yield from _with_makers(makers[storage], makers, twins)
     has_twin = any(buffer.storage in twins for buffer in call.buffers)
     yield replace(call, fields=with_buffers(call.fields, redirected)) if has_twin else call
+
+
+def _is_copy(buffer: Buffer) -> bool:
+    return isinstance(buffer.storage, PerGroup)
+
+
+def _sums(call: Call) -> bool:
+    return any(map(_is_copy, call.writes))
 
 
 def _is_weights(buffer: Buffer) -> bool:

@@ -70,6 +70,12 @@ class Tuning:
     # A batch is cut into this many groups whatever the thread count. Each group sums its own copy
     # of the weight gradients, and the copies are added in order, so threads never change a bit.
     groups: int = 16
+    # With more threads than groups, tasks take fewer samples, if a group's chain costs this much.
+    shortened_cycles: int = 500_000
+    # Several parts for each thread let the others make up for one that is held up.
+    parts_per_thread: int = 4
+    lone_parts: int = 16
+    shared_cycles_per_byte: float = 0.3
     # Work is shared out in parts of at least this many cycles. Cutting up the samples of a batch
     # ends a chain, so those parts must be far larger, and pay for the bytes that change cores.
     part_cycles: int = 25_000

@@ -64,8 +64,8 @@ def _key(value: Any, origins: Mapping[Storage, Hashable]) -> Hashable:
 class Workspace:
     """With `isolated`, for tests, each storage is its own allocation and starts as NaN."""
 
-    def __init__(self, schedule: Schedule, state: State, threads: int, isolated: bool) -> None:
-        self.schedule, self.threads, self.isolated = schedule, threads, isolated
+    def __init__(self, schedule: Schedule, state: State, isolated: bool) -> None:
+        self.schedule, self.threads, self.isolated = schedule, schedule.threads, isolated
         # Each storage has an array, a base of its own, or an offset in the block.
         self.arrays: dict[Storage, Array] = {}
         self.bases: dict[Storage, int] = {}

@@ -25,6 +25,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "pooling.h"
 #include "random.h"
 #include "resampling.h"
+#include "rows.h"
 #include "sparse.h"
 #include "strided.h"
 #include "updates.h"

@@ -5,10 +5,11 @@
 #include "cpu.h"
 #include "threads.h"
 
-typedef struct {
-    const Plan *plan;
-    const Stage *stage;
-} Context;
+// Looking is far cheaper than setting, which empties the pipeline.
+static void use_float_mode(uint64_t mode) {
+    if ((float_mode() & ~(uint64_t)FLOAT_STATUS) != mode)
+        set_float_mode(mode);
+}
 
 static void run_call(const Plan *plan, const Call *call, const Job *job, int group, int thread) {
     _Alignas(16) char arguments[512];
@@ -38,16 +39,14 @@ static void make_forecast(const Plan *plan, const Task *task, int done, Forecast
         }
 }
 
-static void run_task(const void *opaque, int index, int thread) {
-    const Context *context = opaque;
-    const Plan *plan = context->plan;
-    const Task *task = &plan->tasks[context->stage->first_task + index];
+static void run_task(const Plan *plan, const Stage *stage, int index, int thread) {
+    const Task *task = &plan->tasks[stage->first_task + index];
+    double began = plan->task_seconds ? seconds_now() : 0;
     int likely = thread == 0 ? index + 1 : index - 1; // As threads.c hands them out.
-    bool has_next = likely >= 0 && likely < context->stage->tasks;
+    bool has_next = likely >= 0 && likely < stage->tasks;
     const Task *next = has_next ? task + (likely - index) : NULL;
     // Every thread must round alike, whatever mode another library left it in.
-    uint64_t previous_mode = float_mode();
-    set_float_mode(default_float_mode() | (plan->flush_denormals ? FLUSH_DENORMALS : 0));
+    use_float_mode(default_float_mode() | (plan->flush_denormals ? FLUSH_DENORMALS : 0));
 
     for (int done = 0; done < task->samples; done += task->pass) {
         int left = task->samples - done;
@@ -70,24 +69,37 @@ static void run_task(const void *opaque, int index, int thread) {
                 plan->seconds[thread * plan->call_count + call] += seconds_now() - start;
         }
     }
-    set_float_mode(previous_mode);
+    if (plan->task_seconds)
+        plan->task_seconds[task - plan->tasks] = seconds_now() - began;
 }
 
 void minidnn_run(const Plan *plan, int first_stage, int stop_stage, int threads) {
+    uint64_t callers_mode = float_mode();
     bool shared = false;
     for (int index = first_stage; index < stop_stage; index++) {
         const Stage *stage = &plan->stages[index];
-        Context context = {plan, stage};
         bool wants_threads = threads > 1 && stage->worth_sharing;
         shared = shared || (wants_threads && acquire_threads(threads));
         if (shared && wants_threads)
-            share_tasks(run_task, &context, stage->tasks, threads);
+            share_tasks(run_task, plan, stage, threads);
         else
             for (int task = 0; task < stage->tasks; task++)
-                run_task(&context, task, 0);
+                run_task(plan, stage, task, 0);
     }
     if (shared)
         release_threads();
+    set_float_mode(callers_mode);
+}
+
+int minidnn_run_many(const Plan *plan, int first_stage, int stop_stage, int threads, char **bases,
+                     int base_count, int steps, const int *health) {
+    Plan step = *plan;
+    int done = 0;
+    do {
+        step.bases = bases + (ptrdiff_t)base_count * done++;
+        minidnn_run(&step, first_stage, stop_stage, threads);
+    } while (done < steps && !health[STOPPED] && !health[OVERFLOWED]);
+    return done;
 }
 
 const char *minidnn_variants(void) {

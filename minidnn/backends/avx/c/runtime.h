@@ -54,9 +54,16 @@ typedef struct {
     char **bases;
     int call_count;
     int flush_denormals;
-    double *seconds; // If set, (threads, calls): grows by the time that each call takes.
+    double *seconds;      // If set, (threads, calls): grows by the time that each call takes.
+    double *task_seconds; // If set, is given each task's time.
 } Plan;
+
+enum { STOPPED, OVERFLOWED, COMPLETED_STEPS }; // Cells of `health`, as in ops.py.
 
 // The variants that this CPU could run, with spaces between them. Not all need have been built.
 const char *minidnn_variants(void);
 void minidnn_run(const Plan *plan, int first_stage, int stop_stage, int threads);
+// Runs training steps, each with its own `base_count` of `bases`, until `health` says that one has
+// diverged. Returns how many it ran.
+int minidnn_run_many(const Plan *plan, int first_stage, int stop_stage, int threads, char **bases,
+                     int base_count, int steps, const int *health);

@@ -17,10 +17,15 @@ static struct Pool {
     // The unclaimed tasks [front, back) and the thread limit, in one word to claim atomically.
     _Alignas(64) _Atomic uint64_t offer;
     TaskFunction function;
-    const void *context;
-    _Alignas(64) atomic_int unfinished;
+    const Plan *plan;
+    const Stage *stage;
+    // The tasks that workers have ever finished. Only they write it, and only the caller reads it:
+    // each time that a line changes cores costs as much as a small task.
+    _Alignas(64) atomic_uint finished_tasks;
+    _Alignas(64) unsigned awaited_tasks;
+    atomic_bool taken;
     _Alignas(64) atomic_int sleeping_workers;
-    atomic_bool caller_sleeps, taken;
+    atomic_bool caller_sleeps;
     int workers;
     pthread_mutex_t mutex;
     pthread_cond_t offered, finished;
@@ -41,7 +46,9 @@ static bool is_open(uint64_t offer, int thread) {
 }
 
 static bool has_work(int thread) { return is_open(atomic_load(&pool.offer), thread); }
-static bool all_finished(int thread) { return (void)thread, atomic_load(&pool.unfinished) == 0; }
+static bool all_finished(int thread) {
+    return (void)thread, atomic_load(&pool.finished_tasks) == pool.awaited_tasks;
+}
 
 static void wake(pthread_cond_t *condition) {
     pthread_mutex_lock(&pool.mutex);
@@ -61,30 +68,41 @@ static int claim(int thread) {
     return -1;
 }
 
-// Returns the mean time of the tasks that it ran.
-static double work(int thread) {
-    double start = seconds_now();
+// Returns how many tasks it ran.
+static int work(int thread) {
     int done = 0;
     for (int task; (task = claim(thread)) >= 0; done++) {
-        // An unfinished task keeps the caller waiting, so the function and context stay valid.
-        pool.function(pool.context, task, thread);
-        if (atomic_fetch_sub(&pool.unfinished, 1) == 1 && atomic_load(&pool.caller_sleeps))
-            wake(&pool.finished);
+        // An unfinished task keeps the caller waiting, so what it offered stays valid.
+        pool.function(pool.plan, pool.stage, task, thread);
+        if (thread != 0) {
+            atomic_fetch_add(&pool.finished_tasks, 1);
+            if (atomic_load(&pool.caller_sleeps))
+                wake(&pool.finished);
+        }
     }
-    return done ? (seconds_now() - start) / done : 0;
+    return done;
 }
 
-static bool spin_until(bool (*ready)(int), int thread, double task_seconds) {
-    double patience = LEAST_SPIN + 2 * task_seconds;
-    double deadline = seconds_now() + (patience < MOST_SPIN ? patience : MOST_SPIN);
+static bool spin_briefly(bool (*ready)(int), int thread) {
+    for (int spin = 0; spin < 256; spin++) {
+        if (ready(thread))
+            return true;
+        pause_briefly();
+    }
+    return false;
+}
+
+// The thread has run `tasks` since `start`.
+static bool spin_until(bool (*ready)(int), int thread, double start, int tasks) {
+    if (spin_briefly(ready, thread))
+        return true;
+    double now = seconds_now(), patience = LEAST_SPIN + (tasks ? 2 * (now - start) / tasks : 0);
+    double deadline = now + (patience < MOST_SPIN ? patience : MOST_SPIN);
     do {
-        for (int spin = 0; spin < 256; spin++) {
-            if (ready(thread))
-                return true;
-            pause_briefly();
-        }
         // Better to lose the core now than while holding a task.
         sched_yield();
+        if (spin_briefly(ready, thread))
+            return true;
     } while (seconds_now() < deadline);
     return false;
 }
@@ -92,7 +110,8 @@ static bool spin_until(bool (*ready)(int), int thread, double task_seconds) {
 static void *serve(void *number) {
     int thread = (int)(intptr_t)number;
     for (;;) {
-        if (spin_until(has_work, thread, work(thread)))
+        double start = seconds_now();
+        if (spin_until(has_work, thread, start, work(thread)))
             continue;
         pthread_mutex_lock(&pool.mutex);
         atomic_fetch_add(&pool.sleeping_workers, 1);
@@ -146,14 +165,20 @@ bool acquire_threads(int threads) {
 
 void release_threads(void) { atomic_store(&pool.taken, false); }
 
-void share_tasks(TaskFunction function, const void *context, int count, int threads) {
+void share_tasks(TaskFunction function, const Plan *plan, const Stage *stage, int threads) {
     pool.function = function;
-    pool.context = context;
-    atomic_store(&pool.unfinished, count);
-    atomic_store(&pool.offer, (uint64_t)threads << 2 * FIELD_BITS | (uint64_t)count << FIELD_BITS);
+    pool.plan = plan;
+    pool.stage = stage;
+    // The first task is never on offer, so the caller and a worker do not collide as they start.
+    uint64_t rest = (uint64_t)stage->tasks << FIELD_BITS | 1;
+    atomic_store(&pool.offer, (uint64_t)threads << 2 * FIELD_BITS | rest);
     if (atomic_load(&pool.sleeping_workers) > pool.workers - (threads - 1))
         wake(&pool.offered);
-    if (spin_until(all_finished, 0, work(0)))
+    double start = seconds_now();
+    function(plan, stage, 0, 0);
+    int done = 1 + work(0);
+    pool.awaited_tasks += (unsigned)(stage->tasks - done);
+    if (spin_until(all_finished, 0, start, done))
         return;
     // A worker has lost its core. Sleeping frees this one for it.
     pthread_mutex_lock(&pool.mutex);

@@ -3,7 +3,9 @@
 
 #include <stdbool.h>
 
-typedef void (*TaskFunction)(const void *context, int task, int thread);
+#include "api.h"
+
+typedef void (*TaskFunction)(const Plan *plan, const Stage *stage, int task, int thread);
 
 double seconds_now(void);
 
@@ -11,5 +13,5 @@ double seconds_now(void);
 bool acquire_threads(int threads);
 void release_threads(void);
 
-// Runs tasks 0 to count - 1 on the calling thread (number 0) and up to threads - 1 workers.
-void share_tasks(TaskFunction function, const void *context, int count, int threads);
+// Runs a stage's tasks on the calling thread (number 0) and up to threads - 1 workers.
+void share_tasks(TaskFunction function, const Plan *plan, const Stage *stage, int threads);

@@ -4,8 +4,6 @@
 #include "kernel.h"
 #include "arguments/updates.h"
 
-enum { STOPPED, OVERFLOWED, COMPLETED_STEPS }; // Cells of `health`, as in ops.py.
-
 INLINE double inspect_range(const InspectArguments *a, Range range) {
     ivec bad = {0};
     double squares = 0;
