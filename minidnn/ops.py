@@ -26,11 +26,15 @@ Reducer = Literal["max", "sum", "power"]
 Combiner = Literal[
     "add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "not_less"
 ]
+Cell = Literal["tanh", "relu", "gru", "lstm"]
 
 # Cells of the int32 "health" arena.
 STOPPED, OVERFLOWED, COMPLETED_STEPS = range(3)
 # Maps whose gradient is computed from their output. The others use their input.
 GRADIENT_FROM_OUTPUT = frozenset({"relu", "clip", "sigmoid", "tanh", "exp", "sqrt"})
+# For each unit of a recurrent cell: its gates, and the values that a step saves for the gradient.
+GATES: dict[Cell, int] = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
+SAVED: dict[Cell, int] = {"gru": 4, "lstm": 5}
 # Cross-entropy on probabilities raises smaller ones to this.
 PROBABILITY_FLOOR = 1e-12
 # Added before rounding down to the nearest cell. Just over a half, so no rounding decides a tie.
@@ -242,6 +246,37 @@ class MatMul(Op):
     a: Buffer
     b: Buffer
     y: Buffer
+
+
+class Recurrent(Op):
+    """Runs a cell from a zero state; see `backends/numpy/recurrent.py`.
+
+    `x` is the input's share of the gates, (batch, steps, gates * units), and the state's share is
+    h @ weights + bias. `y` is every h, at its own step even in `reverse`.
+    """
+
+    written = ("y", "saved")
+    cell: Cell
+    x: Buffer
+    weights: Buffer
+    bias: Buffer
+    y: Buffer
+    reverse: bool = False
+    saved: Buffer | None = None
+
+
+class RecurrentGrad(Op):
+    """`dhidden` is the gradient of the state's share, for "gru" alone: elsewhere it equals `dx`."""
+
+    written = ("dx", "dhidden")
+    cell: Cell
+    weights: Buffer
+    y: Buffer
+    saved: Buffer | None
+    dy: Buffer
+    dx: Buffer
+    dhidden: Buffer | None
+    reverse: bool = False
 
 
 class Fill(Op):

@@ -15,7 +15,7 @@ from minidnn.compiler.builder import Builder
 from minidnn.compiler.copies import copy_gradient
 from minidnn.errors import ArgumentError
 from minidnn.ir.tables import Axis
-from minidnn.ir.tape import by_channel
+from minidnn.ir.tape import by_channel, volume
 
 Share = tuple[Buffer, Buffer]  # A value, and some or all of its gradient.
 Shares = Iterator[Share]
@@ -211,6 +211,23 @@ def _matmul(tape: Builder, op: ops.MatMul, dy: Buffer) -> Shares:
     yield op.b, tape.matmul(tape.permute(op.a, (0, 2, 1)), dy)
 
 
+def _recurrent(tape: Builder, op: ops.Recurrent, dy: Buffer) -> Shares:
+    _, steps, units = op.y.shape
+    if op.cell in ops.SAVED and op.saved is None:
+        op.saved = tape.new((steps, ops.SAVED[op.cell] * units))
+    dx, dhidden = op.x.like(), op.x.like() if op.cell == "gru" else None
+    tape.emit(ops.RecurrentGrad(op.cell, op.weights, op.y, op.saved, dy, dx, dhidden, op.reverse))
+    # The weights met the states of a step earlier, as a matmul over all steps would.
+    earlier, dweights, dbias = tape.zeros(op.y), op.weights.like(), op.bias.like()
+    if steps > 1:
+        first, second = ops.Strided((1,)), ops.Strided((1,), units)
+        source, target = (second, first) if op.reverse else (first, second)
+        tape.emit(ops.Copy(op.y, earlier, ((steps - 1) * units,), source, target))
+    product = volume(earlier), volume(dhidden or dx), volume(dweights)
+    tape.emit(ops.ConvGradWeights(*product, dbias, ops.Window()))
+    yield from ((op.x, dx), (op.weights, dweights), (op.bias, dbias))
+
+
 def _copy(tape: Builder, op: ops.Copy, dy: Buffer) -> Shares:
     yield op.x, copy_gradient(tape, op, dy)
 
@@ -282,6 +299,7 @@ RULES: dict[type[ops.Op], Callable[..., Shares]] = {
     ops.Reduce: _reduce,
     ops.ReduceMax: _reduce_max,
     ops.MatMul: _matmul,
+    ops.Recurrent: _recurrent,
     ops.Copy: _copy,
     ops.Moments: _moments,
     ops.Norm: _norm,
@@ -292,6 +310,6 @@ RULES: dict[type[ops.Op], Callable[..., Shares]] = {
     ops.Host: _host,
     **dict.fromkeys((ops.Fill, ops.Draw, ops.Motion, ops.FractionalTables, ops.Pause), _constant),
     **dict.fromkeys((ops.ConvGradWeights, ops.MapGrad, ops.SoftmaxGrad), _refuse),
-    **dict.fromkeys((ops.NormGradWeights, ops.NormGradData), _refuse),
+    **dict.fromkeys((ops.NormGradWeights, ops.NormGradData, ops.RecurrentGrad), _refuse),
     **dict.fromkeys((ops.Loss, ops.Guard, ops.Update, ops.Blend, ops.Tally), _refuse),
 }

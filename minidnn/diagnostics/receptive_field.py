@@ -125,7 +125,7 @@ def _through_ops(node: Node, mask: Array) -> list[Array]:
 
 
 def _through_op(op: ops.Op, mask: Array) -> Iterator[tuple[Buffer, Array]]:
-    """A layer without tables copies, mixes channels, or works elementwise with broadcasting."""
+    """A layer without tables copies, mixes channels or steps, or works elementwise."""
     if isinstance(op, ops.Copy):
         sources = op.source.view(np.arange(op.x.size), op.block)
         reached = np.zeros(op.x.size, bool)
@@ -135,6 +135,10 @@ def _through_op(op: ops.Op, mask: Array) -> Iterator[tuple[Buffer, Array]]:
     if isinstance(op, ops.MatMul):
         yield op.a, np.asarray(mask.any(axis=-1, keepdims=True))
         yield op.b, np.asarray(mask.any(axis=-2, keepdims=True))
+        return
+    if isinstance(op, ops.Recurrent):
+        against = slice(None, None, 1 if op.reverse else -1)
+        yield op.x, np.logical_or.accumulate(mask[0, against].any(axis=1))[against, None]
         return
     if isinstance(op, ops.Conv | ops.Softmax):
         mask = np.asarray(mask.any(axis=-1, keepdims=True))

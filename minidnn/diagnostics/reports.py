@@ -36,6 +36,8 @@ def multiply_adds(program: ops.Program) -> Counter[str]:
             y = op.y if isinstance(op, ops.Conv) else op.dy
             weights = op.dweights if isinstance(op, ops.ConvGradWeights) else op.weights
             counts[op.layer] += math.prod(y.shape[:-1]) * weights.size
+        elif isinstance(op, ops.Recurrent | ops.RecurrentGrad):
+            counts[op.layer] += math.prod(op.y.shape[:-1]) * op.weights.size
     return counts
 
 

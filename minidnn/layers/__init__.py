@@ -59,6 +59,7 @@ from minidnn.layers.pooling import (
     MaxPool3D,
 )
 from minidnn.layers.random import Dropout, GaussianNoise, RandomFlip, RandomShift
+from minidnn.layers.recurrent import GRU, LSTM, RNN
 from minidnn.layers.reshaping import Flatten, Permute, Reshape, Slice, ZeroPad2D
 from minidnn.layers.resizing import Resize
 from minidnn.layers.unpooling import (
@@ -146,6 +147,9 @@ LAYERS.update({name: globals()[name] for name in __all__})
 
 # Model files name the layers above as they are, and those added below as "nn.Name".
 __all__ += [
+    "GRU",
+    "LSTM",
+    "RNN",
     "ConvTranspose1D",
     "GaussianNoise",
     "GroupNorm",

@@ -9,6 +9,7 @@ from minidnn.graph.layer import Layer, Tensor
 from minidnn.graph.topology import Topology
 from minidnn.layers.activation import Activation
 from minidnn.layers.conv import Linear
+from minidnn.layers.recurrent import Recurrent
 
 
 def initial_weights(topology: Topology, rng: np.random.Generator) -> list[Array]:
@@ -38,6 +39,6 @@ def _default_initializers(topology: Topology) -> dict[Layer, str]:
         by_layer[node.layer] = min(by_layer[node.layer], first)
         if isinstance(node.layer, Activation):
             first = place, node.layer.suited_initializer
-        if not isinstance(node.layer, Linear):
+        if not isinstance(node.layer, Linear | Recurrent):
             reached.update({read: min(reached.get(read, none), first) for read in node.inputs})
     return {layer: name for layer, (_, name) in by_layer.items()}

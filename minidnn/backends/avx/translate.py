@@ -18,6 +18,7 @@ from minidnn.backends.avx.fused import (
     activation_fields,
 )
 from minidnn.backends.avx.fusion import fuse
+from minidnn.backends.avx.recurrent import recurrent
 from minidnn.backends.avx.sparse import sparse_gradient
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer
@@ -208,6 +209,8 @@ _TRANSLATORS: dict[type[ops.Op], Callable[[Emitter, Any], None]] = {
     ops.Reduce: arrays.reduce,
     ops.ReduceMax: arrays.reduce_max,
     ops.MatMul: arrays.matmul,
+    ops.Recurrent: recurrent,
+    ops.RecurrentGrad: recurrent,
     ops.Copy: arrays.strided_copy,
     ops.Fill: _fill,
     ops.Moments: normalization.moments,

@@ -48,6 +48,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
         "gather",
     ),
     "random.cu": ("dropout", "jitter", "draws", "motion", "fractional_tables"),
+    "recurrent.cu": ("recurrent", "recurrent_grad"),
     "resampling.cu": (
         *("resample", "warp_bilinear", "warp_transposed"),
         *_variants("warp_nearest", ("float", "int")),

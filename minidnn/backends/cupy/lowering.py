@@ -130,6 +130,8 @@ def _launches(op: ops.Op) -> Launches:
         case ops.MatMul():
             matrices = divisor(op.a.shape[2]), op.a.shape[3], divisor(op.b.shape[3])
             yield elementwise(op.y.size, "matmul", *matrices, op.a, op.b, op.y)
+        case ops.Recurrent() | ops.RecurrentGrad():
+            yield _recurrent(op)
         case ops.Fill():
             yield elementwise(op.y.size, typed("fill", op.y.dtype), op.y)
         case ops.Copy():
@@ -220,6 +222,18 @@ def _binary(op: ops.Binary) -> Launch:
     name = "raise" if op.function == "power" else op.function  # POWER is the map's.
     function = library.enumerator("maps.cu", "Combiner", name)
     return elementwise(op.y.size, "binary", function, *walks, op.a, op.b, op.y)
+
+
+def _recurrent(op: ops.Recurrent | ops.RecurrentGrad) -> Launch:
+    samples, steps, units = op.y.shape
+    cell, carry = library.enumerator("recurrent.cu", "Cell", op.cell), scratch(samples * units)
+    sequence = cell, steps, units, ops.GATES[op.cell], ops.SAVED.get(op.cell, 0), op.reverse
+    block = min(ceil_divide(units, WARP) * WARP, BLOCK)
+    if isinstance(op, ops.Recurrent):
+        arguments = sequence, op.x, op.weights, op.bias, carry, op.y, op.saved
+        return Launch("recurrent", (samples,), arguments, block)
+    arrays = op.weights, op.y, op.saved, op.dy, carry, op.dx, op.dhidden or op.dx
+    return Launch("recurrent_grad", (samples,), (sequence, *arrays), block)
 
 
 def _copy(op: ops.Copy) -> Launch:

@@ -19,6 +19,7 @@ from minidnn.backends.numpy import (
     norm,
     pooling,
     random,
+    recurrent,
     resampling,
     updates,
 )
@@ -43,6 +44,8 @@ KERNELS: dict[type[ops.Op], Callable[[Any], None]] = {
     ops.Reduce: arrays.reduce,
     ops.ReduceMax: arrays.reduce_max,
     ops.MatMul: arrays.matmul,
+    ops.Recurrent: recurrent.forward,
+    ops.RecurrentGrad: recurrent.grad,
     ops.Fill: arrays.fill,
     ops.Copy: arrays.copy,
     ops.Host: arrays.host,

@@ -24,6 +24,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "norm.h"
 #include "pooling.h"
 #include "random.h"
+#include "recurrent.h"
 #include "resampling.h"
 #include "rows.h"
 #include "sparse.h"
