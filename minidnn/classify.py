@@ -16,7 +16,7 @@ import numpy as np
 from minidnn.buffers import Array, Shape
 from minidnn.data.images import conform, read_image
 from minidnn.errors import ArgumentError, DataError, ShapeError
-from minidnn.model import Model, engine_of
+from minidnn.model import IMAGE_READING, Model, engine_of
 from minidnn.runtime.arrays import as_array
 from minidnn.training.probabilities import missing_squash
 
@@ -115,17 +115,28 @@ def _as_probabilities(net: Model, outputs: Array) -> Array:
     return (np.hstack([1 - values, values]) if is_binary else values).astype(outputs.dtype)
 
 
-def fitted(image: Any, shape: Shape) -> Array:
+def reading_of(net: Model) -> dict[str, Any]:
+    """`read_image`'s options for this model. One that states none is older than they are."""
+    stated, unstated = net.metadata.get(IMAGE_READING), {"depth": 16, "ground": "white"}
+    if not isinstance(stated, Mapping):
+        return unstated
+    return {name: stated.get(name, value) for name, value in unstated.items()}
+
+
+def fitted(image: Any, shape: Shape, depth: int | None = None, ground: str = "auto") -> Array:
     """One array, Pillow image or source for `read_image`, at this (height, width, channels)."""
     if isinstance(image, np.ndarray):
-        return conform(image, shape[:2], shape[2])
+        return conform(image, shape[:2], shape[2], ground)
     source = _encoded(image) if hasattr(image, "getbands") else image
-    return read_image(source, size=shape[:2], channels=shape[2])
+    return read_image(source, size=shape[:2], channels=shape[2], depth=depth, ground=ground)
 
 
 def _prepared(net: Model, image: Any, shape: tuple[int, int, int]) -> Array:
-    pixels = fitted(image, shape)
+    reading = reading_of(net)
+    pixels = fitted(image, shape, **reading)
     scale = net.metadata.get(PIXEL_RANGE, EIGHT_BIT)
+    if reading["depth"] != 16:
+        scale = [0, 2 ** reading["depth"] - 1]
     if pixels.dtype != np.uint8 or scale == EIGHT_BIT:
         return pixels
     if scale is None:

@@ -33,6 +33,8 @@ from minidnn.training.trainer import Trainer, compiled
 
 _Model = TypeVar("_Model", bound="Model")
 MAX_SEED = 2**63 - 1
+# The metadata key for how the training data's image files were read: its `reading`.
+IMAGE_READING = "image_reading"
 
 
 class Model:
@@ -291,11 +293,17 @@ class Model:
                     facts.update(common_facts(trainer, *data), epochs=loop.epochs)
             old_draws = engine.cursor.draws
             self.class_names = names if names_fit(self, names) else None
+            old_reading = {key: at for key, at in self.metadata.items() if key == IMAGE_READING}
+            if reading := is_dataset(x) and getattr(x, "reading", None):
+                self.metadata[IMAGE_READING] = dict(reading)
             try:
                 return loop.run()
             finally:
-                if engine.cursor.draws == old_draws:  # It has learnt nothing of these classes.
+                if engine.cursor.draws == old_draws:  # It has learnt nothing of this data.
                     self.class_names = old_names
+                    if reading:
+                        self.metadata.pop(IMAGE_READING, None)
+                        self.metadata |= old_reading
 
         return self._gate.fit(train)
 

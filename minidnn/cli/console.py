@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minidnn.diagnostics.reports import format_table
-from minidnn.errors import MinidnnError
+from minidnn.errors import DataError, MinidnnError
 from minidnn.recipes.wording import Voice
 from minidnn.serialization.text import printable
 
 # What a user or the machine can cause. Anything else is our fault, and keeps its traceback.
 EXPECTED_ERRORS = (MinidnnError, OSError, MemoryError)
+_ARGUMENT = re.compile(
+    r"(?<= )(kind|label|files|skip_bad|match_case|depth)=(?:'(\w+)'|(\d+)|True)?(?=[ .,:]|$)"
+)
+_LISTED = "\n  "  # what starts each item of a list in a message
 
 
 def show(options: argparse.Namespace, value: Any, lines: Iterable[str]) -> None:
@@ -31,14 +36,21 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    note(f"minidnn: warning: {message}")
+    note(f"minidnn: warning: {_with_flags(message.replace(_LISTED, ' '))}")
 
 
 def fail(error: BaseException) -> None:
     message = " ".join(line.strip() for line in str(error).splitlines())
+    if isinstance(error, DataError):
+        message = _with_flags(message)
     if isinstance(error, OSError) and error.filename and error.strerror:
         message = f"{error.filename}: {error.strerror}"
     note(f"minidnn: error: {message or type(error).__name__}")
+
+
+def _with_flags(message: str) -> str:
+    """`nn.data.load`'s advice names its arguments, which here are options."""
+    return _ARGUMENT.sub(lambda found: as_typed(found[1], found[2] or found[3] or True), message)
 
 
 def table(rows: Sequence[Sequence[Any]], align: str) -> list[str]:

@@ -12,6 +12,7 @@ from minidnn import __version__
 from minidnn.cli import console
 from minidnn.model import MAX_SEED
 from minidnn.recipes.imagenet import SOURCES
+from minidnn.recipes.opening import DataPath
 
 SAMPLE = "fashion-mnist-sample"
 EXAMPLES = """examples:
@@ -24,9 +25,18 @@ EXAMPLES = """examples:
 
 "minidnn COMMAND --help" lists a command's options."""
 DATA_HELP = (
-    "a folder with a folder of images for each class; IDX, CIFAR-10 binary, .npz or CSV files; "
-    f"or the name fashion-mnist or {SAMPLE}"
+    "a folder of images, labelled by its subfolders, a table or their names; IDX, CIFAR binary, "
+    f".npz, CSV or Parquet files; a .zip or .tar.gz of these; or the name fashion-mnist or {SAMPLE}"
 )
+# The options of `nn.data.load` that `train` and `evaluate` pass on.
+LOADING: dict[str, dict[str, Any]] = {
+    "kind": {"choices": ["image", "signal"], "help": "what DATA holds, where it does not show"},
+    "label": {"metavar": "COLUMN", "help": "a table's column of labels, or the word folder"},
+    "files": {"metavar": "COLUMN", "help": "a table's column of file names"},
+    "skip_bad": {"action": "store_true", "help": "leave out the files that cannot be read"},
+    "match_case": {"action": "store_true", "help": "cat and CAT are different classes"},
+    "depth": {"type": int, "metavar": "BITS", "help": "the bits that 16-bit images use, 8 to 16"},
+}
 # The arguments that commands take by name. `train` has more of its own.
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "model": {"metavar": "MODEL", "help": "a .mdnn file, or an .onnx one"},
@@ -72,6 +82,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("info", "print a model's layers, classes and training record", "model --backend")
     add("export", "write ONNX that takes unscaled pixels and gives probabilities", "model out")
     add("backends", "list the backends, with their agreement and speed, or why not")
+    for name in ("train", "evaluate"):
+        group = commands.choices[name].add_argument_group("reading DATA")
+        for option, settings in LOADING.items():
+            group.add_argument(console.as_typed(option), **settings)
     for command in commands.choices.values():
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     options = parser.parse_args(argv)
@@ -80,6 +94,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in ("mean", "std"):  # They take `1,2,3` and `1 2 3` alike.
         if groups := getattr(options, name, None):
             setattr(options, name, [number for group in groups for number in group])
+    if hasattr(options, "data"):
+        given = {name: value for name in LOADING if (value := getattr(options, name))}
+        options.data = DataPath(options.data, **given)
     return options
 
 

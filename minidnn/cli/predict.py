@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from minidnn.buffers import Array
-from minidnn.classify import class_labels, image_shape
+from minidnn.classify import class_labels, image_shape, reading_of
 from minidnn.cli import console, files
 from minidnn.data import folders, read_image
 from minidnn.errors import DataError
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     def images() -> Iterator[Array]:
         for path in tqdm(paths, unit="image", delay=2, leave=False, disable=None):
             try:
-                image = read_image(path, size=(height, width), channels=channels)
+                image = read_image(path, size=(height, width), channels=channels, **reading_of(net))
             except (DataError, OSError) as error:
                 console.fail(error)
             else:

@@ -88,11 +88,11 @@ class _Files:
 
     def listed_faults(self, remark: str = "") -> str:
         faults = [fault for _, fault in sorted(self.faults.items())]
-        lines = [f"{len(faults):,} file{'s' if faults[1:] else ''} that cannot be read{remark}:"]
-        lines += faults[:_MAX_LISTED]
+        title = f"{len(faults):,} file{'s' if faults[1:] else ''} that cannot be read{remark}"
+        lines = faults[:_MAX_LISTED]
         if faults[_MAX_LISTED:]:
             lines.append(f"and {len(faults) - _MAX_LISTED:,} more")
-        return "\n  ".join(lines)
+        return f"{title}:\n  " + ";\n  ".join(lines)
 
 
 def _settled(

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minidnn.classify import EIGHT_BIT, PIXEL_RANGE, image_shape
+from minidnn.classify import EIGHT_BIT, PIXEL_RANGE, image_shape, reading_of
+from minidnn.data.decoding import DRAFT_MARGIN
 from minidnn.errors import ShapeError
 from minidnn.model import Model
 
-DRAFT_MARGIN = 4  # As in decoding a JPEG.
 _MODES = {1: "L", 3: "RGB"}
 
 
@@ -30,6 +30,11 @@ def image_rule(net: Model) -> dict[str, Any] | None:
         "antialiases: a plain bilinear resize, such as OpenCV's, changes answers. "
         f"Pixels go from {black:g} to {white:g}."
     )
+    reading = reading_of(net)
+    if reading["ground"] == "auto":
+        description += " White strokes on a transparent ground go over black."
+    if reading["depth"] != 16:
+        description += " Keep a 16-bit image's own values, which that conversion would clip."
     return {
         "height": height,
         "width": width,
@@ -38,5 +43,6 @@ def image_rule(net: Model) -> dict[str, Any] | None:
         "antialias": True,
         "crop": False,
         "jpeg_draft": DRAFT_MARGIN * max(height, width),
+        **reading,
         "description": description,
     }

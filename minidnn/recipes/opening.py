@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from minidnn import data
-from minidnn.classify import fitted, image_shape
+from minidnn.classify import fitted, image_shape, reading_of
 from minidnn.data import Dataset, storage
 from minidnn.errors import ModelFileError, ShapeError
 from minidnn.interop.onnx import from_onnx
@@ -18,6 +18,17 @@ from minidnn.recipes.wording import Voice
 Source: TypeAlias = Dataset | str | Callable[[Sequence[int] | None, int | None], Dataset]
 # What photos are shrunk to when no size is asked for.
 LOADED_SIZE = (64, 64)
+
+
+class DataPath(str):
+    """A data set's name or path, with options for `nn.data.load`."""
+
+    options: dict[str, Any]
+
+    def __new__(cls, path: str, **options: Any) -> DataPath:
+        self = super().__new__(cls, path)
+        self.options = options
+        return self
 
 
 def is_onnx(path: str) -> bool:
@@ -44,18 +55,27 @@ def open_model(
 
 
 def load_for(
-    net: Network | None, source: Source, size: Sequence[int] | None = None, verbose: bool = True
+    net: Network | None,
+    source: Source,
+    size: Sequence[int] | None = None,
+    verbose: bool = True,
+    *,
+    is_new_run: bool = False,
 ) -> Dataset:
-    """Images with the network's channels, and with its size unless another is given."""
-    channels = None
+    """Images with the network's channels, and with its size unless another is given.
+
+    Files are read as its training data was, except for a new run, which follows its own data.
+    """
+    channels, options = None, getattr(source, "options", {})
     if net is not None:
         height, width, channels = image_shape(net)
         size = size or (height, width)
+        options = {"kind": "image", **({} if is_new_run else reading_of(net)), **options}
     if isinstance(source, Dataset):
         return _converted(source, size, channels)
     if callable(source):
         return source(size, channels)
-    return data.load(source, size=size, channels=channels, verbose=verbose)
+    return data.load(source, size=size, channels=channels, verbose=verbose, **options)
 
 
 def load_in_detail(source: Source, side: int, voice: Voice) -> Dataset:
@@ -82,4 +102,6 @@ def _converted(images: Dataset, size: Sequence[int] | None, channels: int | None
     each = (image for chunk in storage.chunks(images.x) for image in chunk)
     x = storage.concatenate(fitted(image, shape)[None] for image in each)
     test = _converted(images.test, size, channels) if images.test else None
-    return Dataset(x, images.y, images.class_names, test, paths=images.paths)
+    return Dataset(
+        x, images.y, images.class_names, test, paths=images.paths, reading=images.reading
+    )

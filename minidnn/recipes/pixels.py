@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidnn.classify import EIGHT_BIT, PIXEL_RANGE
-from minidnn.data import storage
+from minidnn.data import Dataset, storage
+from minidnn.data.images import depth_for
 from minidnn.errors import DataError
 from minidnn.layers import Rescale
 from minidnn.network import Network
@@ -32,7 +33,8 @@ class Values(NamedTuple):
         return self.low, self.high if self.high > self.low else self.low + max(abs(self.low), 1)
 
 
-def measure(x: Any) -> Values:
+def measure(data: Dataset) -> Values:
+    x = data.x
     extremes = np.array([(chunk.min(), chunk.max()) for chunk in storage.chunks(x)], np.float64)
     low, high = float(extremes.min()), float(extremes.max())
     if not np.isfinite(extremes).all():
@@ -40,8 +42,20 @@ def measure(x: Any) -> Values:
     usual = [EIGHT_BIT] if x.dtype == np.uint8 else [[0, 1], [-1, 1], EIGHT_BIT]
     if x.dtype.kind != "f":
         usual.append([0, 65535])
+    if (depth := data.reading.get("depth", 16)) < 16:
+        usual.insert(0, [0, 2**depth - 1])
     holding = (limits for limits in usual if limits[0] <= low and high <= limits[1])
     return Values(low, high, next(holding, None))
+
+
+def reading(data: Dataset, values: Values) -> dict[str, Any]:
+    """How to read an image file so that it is like this data, also if that came as arrays."""
+    is_deep = data.x.dtype.name == "uint16"
+    return {
+        "depth": depth_for(int(values.high) if is_deep else None),
+        "ground": "auto",
+        **data.reading,
+    }
 
 
 def scales_pixels(net: Network) -> bool:

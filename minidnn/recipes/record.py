@@ -130,7 +130,8 @@ def recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def subset(data: Dataset, rows: Array) -> Dataset:
     paths = None if data.paths is None else [data.paths[row] for row in rows]
-    return Dataset(Rows(data.x, rows), data.y[rows], data.class_names, paths=paths)
+    facts: dict[str, Any] = {"sample_rate": data.sample_rate, "reading": data.reading}
+    return Dataset(Rows(data.x, rows), data.y[rows], data.class_names, paths=paths, **facts)
 
 
 def fingerprints(data: Dataset) -> list[str]:

@@ -13,6 +13,7 @@ from minidnn.buffers import Array
 from minidnn.classify import PIXEL_RANGE
 from minidnn.data import Dataset
 from minidnn.errors import ArgumentError, DataError, ShapeError, listing
+from minidnn.model import IMAGE_READING
 from minidnn.network import Network, load
 from minidnn.recipes import finetuning, models, phases, pixels
 from minidnn.recipes.models import Settings
@@ -121,7 +122,7 @@ def start(source: Source, settings: Settings, voice: Voice, hold_out: bool = Tru
         else:
             data = load_in_detail(source, pretrained.side, voice)
     else:
-        data = load_for(base, source, settings.size, voice.verbose)
+        data = load_for(base, source, settings.size, voice.verbose, is_new_run=True)
     if len(np.unique(data.y)) < 2:
         where = f"{source}: " if isinstance(source, str) else ""
         found = f"only {data.class_names[data.y[0]]!r}" if len(data) else "none"
@@ -130,7 +131,7 @@ def start(source: Source, settings: Settings, voice: Voice, hold_out: bool = Tru
     if hold_out and data.test is None:
         record.split(data, settings.seed, earlier=Record.of(base) if base else None)
     training, unseen = record.parts(data)
-    values = pixels.measure(training.x)
+    values = pixels.measure(training)
     if base is None:
         net, epochs, batch_size = _named_recipe(settings, training, values, voice)
     else:
@@ -138,6 +139,7 @@ def start(source: Source, settings: Settings, voice: Voice, hold_out: bool = Tru
         net, epochs, batch_size = recipe
         settings, record.phase = settings._replace(unfreeze=unfreezes), phases.HEAD
     net.class_names, net.metadata[PIXEL_RANGE] = data.class_names, values.pixel_range
+    net.metadata[IMAGE_READING] = pixels.reading(training, values)
     settled = settings._replace(epochs=epochs, batch_size=batch_size, size=list(data.x.shape[1:3]))
     record.options, record.backend = recorded(settled._asdict()), net.backend
     record.store(net)

@@ -105,7 +105,7 @@ def _check_values(net: Network, data: Dataset, voice: Voice) -> None:
     """8-bit images are scaled to suit the model, and all other values are taken as they are."""
     expected = net.metadata.get(PIXEL_RANGE)
     if expected and data.x.dtype != np.uint8:
-        values = pixels.measure(data.x)
+        values = pixels.measure(data)
         if values.pixel_range != expected:
             voice.warn(
                 f"the model was trained on pixels from {expected[0]} to {expected[1]}, "

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 import minidnn.interop.onnx.resizing  # It registers its exporters.
-from minidnn.classify import PIXEL_RANGE
+from minidnn.classify import PIXEL_RANGE, reading_of
 from minidnn.errors import ModelFileError
 from minidnn.graph.layer import Layer, Tensor, label
 from minidnn.graph.node import Node
@@ -21,7 +21,7 @@ from minidnn.interop.onnx.export_ops import InexpressibleError, Trace, from_ops
 from minidnn.interop.onnx.reading import MAX_BYTES
 from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer
 from minidnn.interop.preprocessing import image_rule
-from minidnn.model import engine_of
+from minidnn.model import IMAGE_READING, engine_of
 from minidnn.network import Network
 from minidnn.serialization import atomic_write
 from minidnn.training.probabilities import missing_squash
@@ -175,6 +175,8 @@ class _Export:
             written[records.CREDIT] = str(credit)
         if rule := image_rule(self.net):
             written[records.PREPROCESSING] = json.dumps(rule)
+        if IMAGE_READING in self.net.metadata:
+            written[IMAGE_READING] = json.dumps(reading_of(self.net))
         if PIXEL_RANGE in self.net.metadata:
             written[PIXEL_RANGE] = json.dumps(np.asarray(self.net.metadata[PIXEL_RANGE]).tolist())
         return {records.DATA_FORMAT: self.net.data_format, **written}

@@ -20,7 +20,7 @@ from minidnn.interop.onnx.flows import Flow
 from minidnn.interop.onnx.nodes import Context
 from minidnn.interop.onnx.reading import FLOAT_TYPES, Source
 from minidnn.interop.onnx.translation import Translation
-from minidnn.model import names_fit
+from minidnn.model import IMAGE_READING, names_fit
 from minidnn.network import Graph, Network
 
 TRIAL_BATCHES = (2, 3)
@@ -182,6 +182,8 @@ def _read_notes(source: Source, net: Network) -> None:
     names, pixels = note(records.CLASS_NAMES), note(PIXEL_RANGE)
     if isinstance(names, list) and names_fit(net, names):
         net.class_names = names
+    if isinstance(reading := note(IMAGE_READING), dict):
+        net.metadata[IMAGE_READING] = reading
     is_range = (
         isinstance(pixels, list) and [type(at) in (int, float) for at in pixels] == [True] * 2
     )
