@@ -89,6 +89,8 @@ class Engine:
         self.output_shapes = [topology.outer_shape(tensor) for tensor in topology.outputs]
         self.input_names = [f"x{index}" for index in range(len(topology.inputs))]
         self._outputs = [(f"y{at}", (-1, *shape)) for at, shape in enumerate(self.output_shapes)]
+        first, *others = self.input_shapes
+        self._one_sample = None if others else ((1, *first), parameters.dtype)
         largest = max(math.prod(tensor.shape) for tensor in (*topology.inputs, *topology.nodes))
         self.chunk = min(max(CHUNK_ELEMENTS // largest, 1), CHUNK_SAMPLES)
         self._pinned = {
@@ -143,10 +145,13 @@ class Engine:
 
     def predict(self, x: Any) -> list[Any]:
         try:
+            is_array = type(x) is np.ndarray  # Microseconds matter for one image that is a feed.
+            if is_array and (x.shape, x.dtype) == self._one_sample and x.flags.carray:
+                return self._predict({"x0": x}, 1)
             arrays = as_batches("x", x, self.input_shapes, self.parameters.backend)
             count = arrays[0].shape[0]
             if 0 < count <= self.chunk:
-                return self._predict(arrays, 0, count)
+                return self._predict(self.input_feeds(arrays, slice(0, count)), count)
             return self._predict_in_chunks(arrays, count) if count else self._no_outputs(arrays)
         except MemoryError:  # As a decorator it would slow the prediction of one small image.
             with enough_memory("predict"):
@@ -198,16 +203,16 @@ class Engine:
         shapes = enumerate(self.input_shapes)
         return [results[f"dx{at}"].reshape(-1, *shape) for at, shape in shapes]
 
-    def _predict(self, arrays: Sequence[Any], start: int, count: int) -> list[Any]:
-        feeds, outputs = self.input_feeds(arrays, slice(start, start + count)), []
-        results = self.run(count, lambda: self.lowering(count).predict(), feeds)
+    def _predict(self, feeds: dict[str, Any], count: int) -> list[Any]:
+        results, outputs = self.run(count, lambda: self.lowering(count).predict(), feeds), []
         for name, shape in self._outputs:  # A comprehension's frame shows on one small image.
             outputs.append(results[name].reshape(shape))
         return outputs
 
     def _predict_in_chunks(self, arrays: Sequence[Any], count: int) -> list[Any]:
         starts = range(0, count, self.chunk)
-        parts = (self._predict(arrays, at, min(self.chunk, count - at)) for at in starts)
+        chunks = (slice(at, min(at + self.chunk, count)) for at in starts)
+        parts = (self._predict(self.input_feeds(arrays, at), at.stop - at.start) for at in chunks)
         backend = self.parameters.backend
         if any(backend.adopt(array) is not None for array in arrays):
             return [backend.join(output) for output in zip(*parts, strict=True)]

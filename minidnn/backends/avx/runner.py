@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -176,7 +177,8 @@ class AvxRunner(Runner):
                 array(buffer, memory, named)[...] = values
 
     def _link(self, threads: int) -> None:
-        ffi, schedule = self.ffi, self._unshared.for_threads(threads)
+        ffi, schedule = self.ffi, copy.copy(self._unshared)
+        schedule.share_among(threads)
         workspace = Workspace(schedule, self.state, self.isolated)
         every_call = [call for stage in schedule.stages for call in stage.calls]
         tasks: list[tuple[int, ...]] = []

@@ -8,10 +8,9 @@ how the rest is cut up, which changes no bit.
 
 from __future__ import annotations
 
-import copy
 from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -47,12 +46,9 @@ class Stage:
     def calls(self) -> list[Call]:
         return self.chain + self.others
 
-    @property
-    def steps(self) -> list[Step]:
-        return [*self.calls, *filter(None, [self.host])]
-
     def storages(self) -> set[Storage]:
-        return {buffer.storage for step in self.steps for buffer in step.reads + step.writes}
+        steps: list[Step] = [*self.calls, *filter(None, [self.host])]
+        return {buffer.storage for step in steps for buffer in step.reads + step.writes}
 
 
 class Schedule:
@@ -60,7 +56,7 @@ class Schedule:
 
     def __init__(self, steps: Sequence[Step], batch: int, tuning: Tuning) -> None:
         self.batch, self.tuning = batch, tuning
-        self.threads = tuning.groups
+        self.threads = tuning.groups // tuning.parts_per_thread
         self.group_size = self._chain_size = divide_up(batch, tuning.groups)
         self._passes: dict[Call, int] = {}  # Of the sums that have left their chains.
         setup, rest = _split_setup(steps)
@@ -73,12 +69,11 @@ class Schedule:
         self._recompute_cheap_values()
         self._finish()
 
-    def for_threads(self, threads: int) -> Schedule:
-        """This schedule, cut up for so many threads."""
-        return copy.copy(self).share_among(threads)
+    def share_among(self, threads: int) -> None:
+        """Cut it up for so many threads. Call it once; a shallow copy from before is not changed.
 
-    def share_among(self, threads: int) -> Schedule:
-        """With more threads than groups, chains take fewer samples, and leave the sums behind."""
+        With more threads than groups, chains take fewer samples, and leave the sums behind.
+        """
         self.threads, size = threads, divide_up(self.batch, threads)
         stages = self.stages[len(self.setup) :]
         cycles = max((sum(call.cycles for call in stage.chain) for stage in stages), default=0)
@@ -87,10 +82,8 @@ class Schedule:
             self._passes = {
                 call: stage.pass_size for stage in stages for call in stage.chain if _sums(call)
             }
-            steps = [step for stage in stages for step in stage.steps]
-            self.stages = self.stages[: len(self.setup)] + self._arrange(steps)
+            self.stages = self.stages[: len(self.setup)] + self._arrange(self._reordered(stages))
             self._finish()
-        return self
 
     def tasks(self, stage: Stage) -> Iterator[Task]:
         for run in self._runs(self._chain_size) if stage.chain else []:
@@ -103,8 +96,22 @@ class Schedule:
                 yield from (Task(index, 1, *run, pass_size, part, parts) for part in range(parts))
 
     def is_worth_sharing(self, stage: Stage) -> bool:
-        is_cut = any(self._parts(call) > 1 for call in stage.others)
+        is_cut = any(call in self._passes or self._parts(call) > 1 for call in stage.others)
         return is_cut or sum(map(self._cycles, stage.calls)) >= 2 * self.tuning.part_cycles
+
+    def _reordered(self, stages: Sequence[Stage]) -> list[Step]:
+        """Sums that no chain waits for are held back until they give every thread a task."""
+        calls = [call for stage in stages for call in stage.calls]
+        urgent = _awaited(calls, lambda call: call.grouped and call not in self._passes)
+        steps: list[Step] = []
+        held: list[Call] = []
+        for stage in stages:
+            steps += [call for call in stage.calls if call in urgent]
+            tasks = self.tuning.groups * len(self._passes.keys() & held)
+            if stage.host or (stage.chain and tasks >= self.threads):
+                steps, held = [*steps, *held, *filter(None, [stage.host])], []
+            held += [call for call in stage.calls if call not in urgent]
+        return [*steps, *held]
 
     def _finish(self) -> None:
         self.local = self._local_storages()
@@ -127,15 +134,16 @@ class Schedule:
 
     def _parts(self, call: Call) -> int:
         """Into how many tasks a call is cut: for each group, if it runs on groups of samples."""
-        tuning = self.tuning
+        tuning, wanted = self.tuning, self.tuning.parts_per_thread * self.threads
         if not call.grouped:
             worthwhile = int(self._cycles(call) // tuning.part_cycles)
-            return max(min(worthwhile, call.parts, tuning.parts_per_thread * self.threads), 1)
+            return max(min(worthwhile, call.parts, wanted), 1)
         if call in self._passes:
             worthwhile = int(call.cycles * self.group_size // tuning.part_cycles)
             return max(min(worthwhile, call.parts, divide_up(self.threads, tuning.groups)), 1)
         worthwhile = self._parts_of_lone_sample(call) if self.batch == 1 else self._parts_each(call)
-        parts = min(worthwhile, call.parts, max(self.threads, tuning.lone_parts) // self.batch)
+        halves = 2 if 2 * self.batch <= tuning.groups else 1
+        parts = min(worthwhile, call.parts, max(wanted // self.batch, halves))
         return max(parts - parts % 2, 1)  # An even number, so that two threads finish together.
 
     def _parts_of_lone_sample(self, call: Call) -> int:
@@ -161,7 +169,8 @@ class Schedule:
                 after_python = latest_chain = len(stages)
                 continue
             chained = step.grouped and step not in self._passes and self._parts(step) == 1
-            index = history.add(step, chained, earliest=latest_chain if chained else after_python)
+            in_order = chained or step in self._passes
+            index = history.add(step, chained, earliest=latest_chain if in_order else after_python)
             if index == len(stages):
                 stages.append(Stage())
             if chained:
@@ -239,6 +248,23 @@ class _History:
         for use, latest in uses:
             latest[use] = max(latest.get(use, 0), stage)
         return stage
+
+
+def _awaited(calls: Sequence[Call], is_urgent: Callable[[Call], bool]) -> set[Call]:
+    """The urgent calls, and all that must come before one."""
+    found: set[Call] = set()
+    uses: dict[Storage, set[tuple[bool, int, int]]] = defaultdict(set)
+    for call in reversed(calls):
+        own = [(item.storage, item in call.writes, *_span(item)) for item in call.buffers]
+        if is_urgent(call) or any(
+            (writes or later_writes) and start < later_stop and later_start < stop
+            for storage, writes, start, stop in own
+            for later_writes, later_start, later_stop in uses[storage]
+        ):
+            found.add(call)
+            for storage, writes, start, stop in own:
+                uses[storage].add((writes, start, stop))
+    return found
 
 
 def _with_makers(

@@ -71,10 +71,10 @@ class Tuning:
     # of the weight gradients, and the copies are added in order, so threads never change a bit.
     groups: int = 16
     # With more threads than groups, tasks take fewer samples, if a group's chain costs this much.
-    shortened_cycles: int = 500_000
+    shortened_cycles: int = 100_000
     # Several parts for each thread let the others make up for one that is held up.
-    parts_per_thread: int = 4
-    lone_parts: int = 16
+    parts_per_thread: int = 2
+    # What a call on weights or their gradients pays for each byte, which another core had last.
     shared_cycles_per_byte: float = 0.3
     # Work is shared out in parts of at least this many cycles. Cutting up the samples of a batch
     # ends a chain, so those parts must be far larger, and pay for the bytes that change cores.
