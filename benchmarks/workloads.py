@@ -276,7 +276,7 @@ AUGMENTATIONS: dict[str, Callable[[], nn.Layer]] = {
     "flip": nn.RandomFlip,
     "affine": lambda: nn.RandomAffine(15, 0.1, (0.8, 1.2)),
     "colour": lambda: nn.RandomColor(0.3, 0.3, 0.3),
-    "erase": nn.RandomErase,
+    "erase": lambda: nn.RandomErase(),  # A baseline may not have it.
 }
 
 
