@@ -14,12 +14,13 @@ from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array
 from minidnn.compiler.layout import OPTIMIZER_ARENAS, Layout
-from minidnn.errors import ShapeError
-from minidnn.graph.layer import Layer, Tensor, as_tensors
+from minidnn.errors import ShapeError, warn
+from minidnn.graph.layer import Layer
 from minidnn.graph.topology import DATA_FORMATS, Topology
 from minidnn.runtime.arrays import enough_memory
 from minidnn.runtime.engine import Cursor, Engine
 from minidnn.runtime.initial_weights import initial_weights
+from minidnn.runtime.nesting import Originals
 from minidnn.runtime.parameters import Parameters
 from minidnn.training.callbacks import Callback
 from minidnn.training.class_names import is_new_task, matched, names_of
@@ -41,6 +42,7 @@ class Model:
     """The core of `Network`, and all that the rooms around the core need of one."""
 
     _is_sequential: ClassVar[bool] = False
+    _name: str | None = None
 
     def _build(
         self,
@@ -50,9 +52,12 @@ class Model:
         seed: int | None,
         dtype: Any,
         data_format: str,
+        name: str | None,
         weights: list[Array] | None = None,
     ) -> None:
         owner = type(self).__name__
+        if name is not None:
+            self.name = name
         arguments.choice(owner, "data_format", data_format, DATA_FORMATS)
         dtype = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
         arguments.choice(owner, "dtype", dtype, ("float32", "float64"))
@@ -69,6 +74,7 @@ class Model:
             parameters.set(owner, layout.all_slots(), weights)
         self._engine = Engine(layout, parameters, Cursor(seed))
         self._gate = parameters.gate
+        self._originals = Originals(layout, parameters)
         self._trainer: Trainer | None = None
         self._class_names: list[str] | None = None
         self.stop_training = False
@@ -79,6 +85,15 @@ class Model:
         topology.claim(parameters, layout.slots)
 
     # Structure.
+
+    @property
+    def name(self) -> str | None:
+        """Under which `get_layer` finds this network inside those that nest it later."""
+        return self._name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self._name = arguments.optional_text(type(self).__name__, "name", name)
 
     @property
     def layers(self) -> list[Layer]:
@@ -107,12 +122,12 @@ class Model:
 
     @property
     def data_format(self) -> str:
-        """ "channels_last" or "channels_first": the layout of inputs, outputs and targets."""
+        """The layout of inputs, outputs and targets: "channels_last" or "channels_first"."""
         return self._engine.topology.data_format
 
     @property
     def dtype(self) -> str:
-        """ "float32" or "float64": the type of the weights and the arithmetic."""
+        """The type of the weights and the arithmetic: "float32" or "float64"."""
         return self._engine.parameters.dtype.name
 
     @property
@@ -144,20 +159,6 @@ class Model:
             )
         self._class_names = None if names is None else [str(name) for name in names]
 
-    def get_layer(self, name: str) -> Layer:
-        """The layer with this name."""
-        layers = {layer.name or "": layer for layer in self.layers}
-        return layers[arguments.choice("get_layer", "name", name, layers)]
-
-    def __call__(self, inputs: Tensor | Sequence[Tensor]) -> Any:
-        """Use this network as a layer. The new network gets copies of its layers and weights."""
-        tensors, blueprint = as_tensors("network", inputs), self._engine.topology.blueprint(False)
-        if len(tensors) != len(blueprint.input_shapes):
-            raise ShapeError(
-                f"the network takes {len(blueprint.input_shapes)} input(s), got {len(tensors)}"
-            )
-        return _bare(blueprint.apply(tensors))
-
     # Weights.
 
     def get_weights(self) -> list[Array]:
@@ -181,11 +182,14 @@ class Model:
 
     def predict(self, x: Any) -> Any:
         """Outputs in inference mode. Safe to call from many threads."""
+        if self._engine.parameters.outdated:
+            self._warn_if_outdated()
         return _bare(self._gate.read(self._engine.predict, x))
 
     def forward(self, x: Any, training: bool = False) -> Any:
         """The output, keeping what `backward` needs. Training mode updates batch statistics."""
         training = arguments.flag("forward", "training", training)
+        self._warn_if_outdated()
         return _bare(self._gate.write(self._engine.forward, x, training))
 
     def backward(self, dy: Any) -> Any:
@@ -304,21 +308,28 @@ class Model:
                     if reading:
                         self.metadata.pop(IMAGE_READING, None)
                         self.metadata |= old_reading
+                else:
+                    self._originals.note_training()
 
+        self._warn_if_outdated()
         return self._gate.fit(train)
 
     @enough_memory("train_step")
     def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
         """One update on one batch. Returns the loss before it."""
-        return self._gate.write(
+        self._warn_if_outdated()
+        loss = self._gate.write(
             lambda: compiled(self._trainer, "train_step").train_step(x, y, sample_weight),
             outside_fit="train_step",
         )
+        self._originals.note_training()
+        return loss
 
     @enough_memory("evaluate")
     def evaluate(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
         """The loss, the accuracy or for regression the mean absolute error, and the metrics."""
         trainer = compiled(self._trainer, "evaluate")
+        self._warn_if_outdated()
         x = matched(x, self.class_names) if y is None else x
         return trainer.evaluate(trainer.source(x, y, sample_weight))
 
@@ -327,6 +338,16 @@ class Model:
             f"<{type(self).__name__} of {len(self.layers)} layers on {self.backend}: "
             f"{self.input_shape} -> {self.output_shape}>"
         )
+
+    def _warn_if_outdated(self) -> None:
+        if self._engine.parameters.outdated:
+            self._engine.parameters.outdated = None
+            found = f"get_layer({self.name!r})" if self.name else "get_layer, if it has a name"
+            warn(
+                f"{self!r} was copied into another network, which has been trained since, and this "
+                "original has not. Nest its shared() to train both, or take the trained copy from "
+                f"that network with {found}"
+            )
 
     @enough_memory("a copy of the network")
     def _snapshot(self) -> Snapshot:
@@ -350,6 +371,7 @@ class Model:
                 class_names=self.class_names,
                 metadata=copy.copy(self.metadata),
                 metrics=[list(own) for own in trainer.metrics] if trainer else (),
+                name=self.name,
             )
 
         return self._gate.read(take)
@@ -359,7 +381,14 @@ class Model:
         inputs, seed = snapshot.blueprint.starts(snapshot.data_format), snapshot.cursor.seed
         outputs = snapshot.blueprint.apply(inputs)
         self._build(
-            inputs, outputs, backend, seed, snapshot.dtype, snapshot.data_format, snapshot.weights
+            inputs,
+            outputs,
+            backend,
+            seed,
+            snapshot.dtype,
+            snapshot.data_format,
+            snapshot.name,
+            snapshot.weights,
         )
         if snapshot.optimizer is not None:
             options = {"loss_weights": snapshot.loss_weights, "metrics": snapshot.metrics}

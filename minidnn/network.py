@@ -6,7 +6,8 @@ import copy
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, cast
 
 from minidnn import arguments, model_file
 from minidnn.backends import Backend
@@ -15,10 +16,20 @@ from minidnn.buffers import Shape
 from minidnn.classify import Prediction, classify
 from minidnn.diagnostics.receptive_field import receptive_field
 from minidnn.diagnostics.reports import html_summary, profile, summary
-from minidnn.errors import ArgumentError, BackendError
-from minidnn.graph.layer import Input, Layer, Tensor, as_tensors, is_built, label
+from minidnn.errors import ArgumentError, BackendError, ShapeError
+from minidnn.graph.layer import (
+    Home,
+    Input,
+    Layer,
+    Part,
+    Tensor,
+    as_tensors,
+    home_of,
+    is_built,
+    label,
+)
 from minidnn.graph.topology import channels_last, default_data_format
-from minidnn.model import MAX_SEED, Model, restored
+from minidnn.model import MAX_SEED, Model, engine_of, restored
 from minidnn.runtime.arrays import as_list
 from minidnn.runtime.engine import Cursor
 from minidnn.training.snapshot import Snapshot
@@ -26,6 +37,40 @@ from minidnn.training.snapshot import Snapshot
 
 class Network(Model):
     """What `Sequential` and `Graph` share: `compile`, `fit`, `evaluate`, `predict`, `save`."""
+
+    def get_layer(self, name: str) -> Any:
+        """The layer with this name, or the nested network.
+
+        A nested network comes as a `Graph` that shares its weights with this one. Freezing its
+        layers freezes them here.
+        """
+        layers = {layer.name or "": layer for layer in self.layers}
+        parts = self._engine.topology.parts
+        arguments.choice("get_layer", "name", name, [*layers, *parts])
+        return layers[name] if name in layers else self._part(parts[name])
+
+    def __call__(self, inputs: Tensor | Sequence[Tensor]) -> Any:
+        """Use this network as a layer. The new network gets copies of its layers and weights."""
+        return Nested(self, "copied")(inputs)
+
+    def shared(self) -> Nested:
+        """Stands for this network inside another, with the same weights.
+
+        Call it on tensors, or list it in a `Sequential`; training either network then changes both.
+        Each keeps its own optimizer and `trainable` flags. One that is saved, pickled or copied
+        takes the weights along, unshared.
+        """
+        return Nested(self, "shared")
+
+    def _part(self, part: Part) -> Graph:
+        blueprint = self._engine.topology.cut(part)
+        starts = blueprint.starts(self.data_format)
+        outputs = blueprint.apply(starts, "shared")
+        backend, seed = self._engine.parameters.backend, self._engine.cursor.seed
+        graph = Graph(starts, outputs, backend, seed, dtype=self.dtype, name=part.name)
+        for layer, whole in zip(graph.layers, blueprint.layers, strict=True):
+            cast(Home, home_of(layer)).whole = whole
+        return graph
 
     def receptive_field(self, layer: Layer | str, position: Any) -> Any:
         """The input positions that one output position of `layer` depends on, row-major."""
@@ -53,6 +98,7 @@ class Network(Model):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole network, atomically. `nn.load` continues exactly where this was."""
+        self._warn_if_outdated()
         model_file.save(self._snapshot(), path)
 
     def clone(self, *, seed: int | None = None) -> Network:
@@ -85,11 +131,33 @@ class Network(Model):
         return restore(copy.deepcopy(self._snapshot(), memo), self._engine.parameters.backend)
 
 
+@dataclass(frozen=True)
+class Nested:
+    """A network in the role of a layer."""
+
+    network: Network
+    how: Literal["copied", "shared"]
+
+    def __call__(self, inputs: Tensor | Sequence[Tensor]) -> Any:
+        tensors = as_tensors("network", inputs)
+        blueprint = engine_of(self.network).topology.blueprint(copy=False)
+        if len(tensors) != len(blueprint.input_shapes):
+            raise ShapeError(
+                f"the network takes {len(blueprint.input_shapes)} input(s), got {len(tensors)}"
+            )
+        if self.network.name:
+            whole = Part(self.network.name, tuple(range(len(tensors))), tuple(blueprint.outputs))
+            blueprint = blueprint._replace(parts=[whole, *blueprint.parts])
+        outputs = blueprint.apply(tensors, self.how)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
 class Graph(Network):
     """A network between symbolic inputs and outputs, each one tensor or a list.
 
     Layers that belong to another network are copied with their weights, and `data_format`
-    then defaults to that network's. `seed=None` takes a seed from the operating system.
+    then defaults to that network's. `seed=None` takes a seed from the operating system. When
+    this network is nested, `get_layer` finds it by its `name`.
     """
 
     def __init__(
@@ -101,11 +169,12 @@ class Graph(Network):
         *,
         dtype: Any = "float32",
         data_format: str | None = None,
+        name: str | None = None,
     ) -> None:
         inputs, outputs = as_tensors("Graph inputs", inputs), as_tensors("Graph outputs", outputs)
         if data_format is None:
             data_format = default_data_format(inputs[0])
-        self._build(inputs, outputs, backend, seed, dtype, data_format)
+        self._build(inputs, outputs, backend, seed, dtype, data_format, name)
 
 
 class Sequential(Network):
@@ -113,25 +182,27 @@ class Sequential(Network):
 
     `input_shape` leaves the batch out. `backend` is "auto", "avx", "numpy" or "cupy". `seed`
     decides the initial weights, shuffling and dropout; None takes one from the operating system. A
-    network in the list is replaced by copies of its layers.
+    network in the list is replaced by copies of its layers, unless it is `shared()`. When this
+    network is nested in turn, `get_layer` finds it by its `name`.
     """
 
     _is_sequential = True
 
     def __init__(
         self,
-        layers: Sequence[Layer | Network],
+        layers: Sequence[Layer | Network | Nested],
         input_shape: Shape | list[int],
         backend: str | Backend = "auto",
         seed: int | None = 0,
         *,
         dtype: Any = "float32",
         data_format: str = "channels_last",
+        name: str | None = None,
     ) -> None:
         start = Input(arguments.integers("Sequential", "input_shape", input_shape))
         end: Any = start
         for index, layer in enumerate([layers] if isinstance(layers, Layer) else layers):
-            if not isinstance(layer, Layer | Network):
+            if not isinstance(layer, Layer | Network | Nested):
                 hint = ": call it to make a layer" if isinstance(layer, type) else ""
                 raise ArgumentError(f"Sequential: item {index} is not a layer: {layer!r}{hint}")
             if isinstance(layer, Layer) and is_built(layer):
@@ -140,7 +211,7 @@ class Sequential(Network):
                     "or copy its weights by nesting or cutting that network"
                 )
             end = layer(end)
-        self._build([start], as_tensors("Sequential", end), backend, seed, dtype, data_format)
+        self._build([start], as_tensors("Sequential", end), backend, seed, dtype, data_format, name)
 
 
 def restore(snapshot: Snapshot, backend: str | Backend) -> Network:

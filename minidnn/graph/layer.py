@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, cast
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Protocol, cast
 
 import numpy as np
 
@@ -42,6 +42,17 @@ def _operators(function: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     return lambda a, b: combined(function, a, b), lambda b, a: combined(function, a, b)
 
 
+class Part(NamedTuple):
+    """A named network inside another, by its first and last values.
+
+    On a tensor these are origins, and in a topology or blueprint the numbers of values.
+    """
+
+    name: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
 class Tensor:
     """The output of a layer, or an input, in a graph that is being described.
 
@@ -53,6 +64,9 @@ class Tensor:
     """
 
     name: str | None = None
+    # The named networks that end here, and how its layer came, if it came with a nested network.
+    parts: tuple[Part, ...] = ()
+    nesting: Literal["copied", "shared"] | None = None
 
     def __init__(
         self,
@@ -73,7 +87,7 @@ class Tensor:
         # For a user's Input: the layout in which a network last read its shape.
         self._read_as = "channels_last"
         if like:
-            self.name = like.name
+            self.name, self.parts = like.name, like.parts
 
     @property
     def layer(self) -> Layer | None:
@@ -198,6 +212,8 @@ class Home:
         self, store: WeightStore, slots: list[Slot], use: Tensor, shapes: list[Shape]
     ) -> None:
         self.store, self.slots, self.shapes = store, slots, shapes
+        # In a part that `get_layer` gave: the layer of the whole, which is frozen with this one.
+        self.whole: Layer | None = None
         self._use = weakref.ref(use)
         self._kind, self._fields = type(use), {**vars(use), "_layer": None}
 
@@ -240,6 +256,8 @@ class Layer(arguments.Configured):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable":
             value = arguments.flag(self._label, name, value)
+            if self._home is not None and self._home.whole is not None:
+                self._home.whole.trainable = value
         elif self._home is not None and self._is_fixed(name):
             raise StateError(f"{self._label}: {name} cannot change once the layer is in a network")
         super().__setattr__(name, value)
@@ -370,8 +388,12 @@ def label(layer: Layer) -> str:
     return type(layer).__name__ + (f" {layer.name!r}" if layer.name else "")
 
 
+def home_of(layer: Layer) -> Home | None:
+    return layer._home
+
+
 def is_built(layer: Layer) -> bool:
-    return layer._home is not None
+    return home_of(layer) is not None
 
 
 def pool_to_undo(layer: Layer) -> Layer | None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 from minidnn import arguments
 from minidnn.buffers import Shape
 from minidnn.errors import ArgumentError, ShapeError
 from minidnn.graph.layer import (
     Layer,
+    Part,
     Slot,
     Tensor,
     Weight,
@@ -45,15 +47,24 @@ class Blueprint(NamedTuple):
     input_shapes: list[Shape]  # Channels last.
     uses: list[tuple[int, list[int]]]  # (index of the layer, the values that it reads)
     outputs: list[int]
+    parts: Sequence[Part] = ()
 
     def starts(self, data_format: str) -> list[Tensor]:
         """New inputs to `apply` it to."""
         return [Tensor(None, (), shape, data_format) for shape in self.input_shapes]
 
-    def apply(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def apply(
+        self, inputs: Sequence[Tensor], nesting: Literal["copied", "shared"] | None = None
+    ) -> list[Tensor]:
         values = list(inputs)
         for layer, reads in self.uses:
             values.append(self.layers[layer]([values[index] for index in reads]))
+            values[-1].nesting = nesting
+        for name, *ends in self.parts:
+            last = max(ends[1])
+            if last >= len(inputs):  # Or it has no layers.
+                origins = (tuple(values[index].origin for index in end) for end in ends)
+                values[last].parts += (Part(name, *origins),)
         return [values[index] for index in self.outputs]
 
 
@@ -83,6 +94,9 @@ class Topology:
         self.sources = {twin: layer for layer, twin in twins.items() if twin is not layer}
         self.layers = list(twins.values())
         self.names = self._unique_names()
+        # The copies that came with a nested network, and those of them that share its weights.
+        self.nested = {twins[layer] for layer, tensor in uses if tensor.nesting}
+        self.shared = {twins[layer] for layer, tensor in uses if tensor.nesting == "shared"}
 
         self._given_inputs = list(inputs)
         self.inputs = [self._own_input(tensor) for tensor in inputs]
@@ -98,6 +112,7 @@ class Topology:
             self.nodes.append(made[tensor])
         self.outputs = list(map(own, outputs))
         self.weights = self._collect_weights()
+        self.parts = self._whole_parts()
 
     def claim(self, store: WeightStore, slots: Mapping[Layer, list[Slot]]) -> None:
         """Name the layers, make them this network's alone, and let go of what it was made from."""
@@ -132,7 +147,17 @@ class Topology:
             [tensor.shape for tensor in self.inputs],
             [(numbers[node.layer], [values[read] for read in node.inputs]) for node in self.nodes],
             [values[tensor] for tensor in self.outputs],
+            list(self.parts.values()),
         )
+
+    def cut(self, part: Part) -> Blueprint:
+        """The structure of one part, with this topology's own layers."""
+        values = [*self.inputs, *self.nodes]
+        inputs, outputs = ([values[at] for at in end] for end in (part.inputs, part.outputs))
+        inner = Topology(inputs, outputs, self.data_format)
+        parts = [other for other in inner.parts.values() if other.name != part.name]
+        layers = [inner.sources[layer] for layer in inner.layers]
+        return inner.blueprint(copy=False)._replace(layers=layers, parts=parts)
 
     def _own_input(self, given: Tensor) -> Tensor:
         if given.data_format is not None:  # A network's own tensor, so channels are last.
@@ -172,6 +197,22 @@ class Topology:
                 tried[stem] += 1
                 name = f"{stem}_{tried[stem] + 1}"
         return {layer: name for name, layer in owners.items()}
+
+    def _whole_parts(self) -> dict[str, Part]:
+        """The first use of each named network that lies wholly here. A taken name gets a number."""
+        numbers = {tensor.origin: at for at, tensor in enumerate((*self.inputs, *self.nodes))}
+        parts: dict[str, Part] = {}
+        seen, taken = set(), set(self.names.values())
+        for node in self.nodes:
+            for stem, *ends in node.parts:
+                if (stem, node.layer) in seen or not numbers.keys() >= {*ends[0], *ends[1]}:
+                    continue
+                names = (f"{stem}_{count}" if count > 1 else stem for count in itertools.count(1))
+                name = next(name for name in names if name not in taken)
+                parts[name] = Part(name, *(tuple(numbers[at] for at in end) for end in ends))
+                seen.add((stem, node.layer))
+                taken.add(name)
+        return parts
 
     def _collect_weights(self) -> dict[Layer, list[Weight]]:
         weights: dict[Layer, list[Weight]] = {}

@@ -11,7 +11,7 @@ import numpy as np
 from minidnn.arguments import MAX_ELEMENTS, MAX_RANK
 from minidnn.buffers import Array, Shape
 from minidnn.errors import ModelFileError
-from minidnn.graph.layer import Layer, Weight, label
+from minidnn.graph.layer import Layer, Part, Weight, label
 from minidnn.graph.topology import DATA_FORMATS, Blueprint, Topology
 from minidnn.model_file import fields, limits
 from minidnn.model_file.classes import LAYER, OPTIMIZER, SCHEDULE
@@ -35,7 +35,7 @@ _KEYS = (
 
 
 def from_document(document: Any) -> Snapshot:
-    document = fields.record("the model", document, _KEYS)
+    document = fields.record("the model", document, _KEYS, {"name": None, "parts": []})
     sequential = fields.choice("kind", document["kind"], ("Sequential", "Graph")) == "Sequential"
     dtype = fields.choice("dtype", document["dtype"], ("float32", "float64"))
     data_format = fields.choice("data_format", document["data_format"], DATA_FORMATS)
@@ -66,6 +66,7 @@ def from_document(document: Any) -> Snapshot:
         raise ModelFileError("it has optimizer moments, but cursor.step is 0")
     return Snapshot(
         sequential=sequential,
+        name=None if document["name"] is None else _name("name", document["name"]),
         blueprint=blueprint,
         data_format=data_format,
         dtype=dtype,
@@ -115,7 +116,20 @@ def _blueprint(document: Entry, entries: list[Entry], sequential: bool) -> Bluep
     layers: list[Layer] = []
     for entry in entries:
         layers.append(_layer(entry, layers))
-    return Blueprint(layers, shapes, uses, outputs)
+    parts = [_part(part, values) for part in _listed(document, "parts", least=0)]
+    return Blueprint(layers, shapes, uses, outputs, parts)
+
+
+def _part(entry: Any, values: int) -> Part:
+    name, *ends = fields.listed("a part", entry, 3, 3)
+    numbers = (
+        tuple(
+            fields.integer("a part", at, 0, values - 1)
+            for at in fields.listed("a part", end, 1, values)
+        )
+        for end in ends
+    )
+    return Part(_name("a part", name), *numbers)
 
 
 def _shape(place: str, sizes: Any) -> Shape:

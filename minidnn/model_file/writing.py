@@ -28,7 +28,11 @@ def to_document(snapshot: Snapshot) -> dict[str, Any]:
     blueprint = snapshot.blueprint
     numbers = {layer: number for number, layer in enumerate(blueprint.layers)}
     entries = [_layer(layer, numbers) for layer in blueprint.layers]
-    return {
+    optional = {
+        "name": snapshot.name and str(snapshot.name),
+        "parts": [[str(name), *map(list, ends)] for name, *ends in blueprint.parts],
+    }
+    return {key: value for key, value in optional.items() if value} | {
         "kind": "Sequential" if snapshot.sequential else "Graph",
         "dtype": snapshot.dtype,
         "data_format": snapshot.data_format,

@@ -12,6 +12,7 @@ from threading import Lock, get_ident
 from typing import Any, TypeVar
 
 from minidnn.errors import StateError
+from minidnn.runtime.sharing import Links
 
 _Result = TypeVar("_Result")
 # A waiting thread is woken by the one ahead, and looks again this often in case it was not.
@@ -33,10 +34,13 @@ class Gate:
         # In order of arrival: a lock that the thread holds until it leaves, and whether it writes.
         self._queue: dict[object, tuple[Lock, bool]] = {}
         self._fit: object = None
+        self.links: Links | None = None  # To weights that other networks share.
         _gates.add(weakref.ref(self, _gates.discard))
 
     def read(self, look: Callable[..., _Result], *arguments: Any) -> _Result:
         if get_ident() not in self._queue:
+            if self.links and self.links.are_stale():
+                self.write(self.links.fetch)
             return self._take_turn(look, arguments, writes=False)
         self._wait(get_ident(), writes=False)  # A signal handler may call from a waiting thread.
         return look(*arguments)
@@ -51,7 +55,13 @@ class Gate:
         def checked_change() -> _Result:
             if outside_fit and self._fit:
                 raise StateError(f"{outside_fit} cannot be called while this network is in fit")
-            return change(*arguments)
+            if not self.links:
+                return change(*arguments)
+            self.links.fetch()
+            try:
+                return change(*arguments)
+            finally:
+                self.links.publish()
 
         return self._take_turn(checked_change, (), writes=True)
 

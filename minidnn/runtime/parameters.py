@@ -13,6 +13,7 @@ from minidnn.errors import DataError, ShapeError
 from minidnn.graph.layer import Slot
 from minidnn.runtime.arrays import as_array, enough_memory
 from minidnn.runtime.locks import Gate
+from minidnn.runtime.sharing import Cell, Links
 
 
 class Parameters:
@@ -21,6 +22,8 @@ class Parameters:
     def __init__(self, arenas: Mapping[str, Buffer], backend: Backend) -> None:
         self.arenas, self.dtype = arenas, arenas["weights"].dtype
         self.gate = Gate()
+        # Whether a nested copy has been trained since; None once the user has been told.
+        self.outdated: bool | None = False
         self.backend = backend
         self.state = self._allocate(backend)
 
@@ -30,6 +33,7 @@ class Parameters:
             values = self.read(arena)
             if values.view(np.uint8).any():  # Until they are written, zeros take no memory.
                 backend.write(state.arenas[name], 0, values)
+        state.version = self.state.version + 1
         self.backend, self.state = backend, state
 
     def read(self, buffer: Buffer) -> Array:
@@ -64,8 +68,20 @@ class Parameters:
         def write_all() -> None:
             for slot, values in zip(slots, checked, strict=True):
                 self.write(slot.buffer, values)
+            if self.outdated:  # They may well be the copy's.
+                self.outdated = False
 
         self.gate.write(write_all)
+
+    def share(self, slots: Sequence[Slot], source: Parameters, originals: Sequence[Slot]) -> None:
+        """From now on, these slots hold what the originals do, whichever network changes them."""
+
+        def cells() -> list[Cell]:
+            source.gate.links = source.gate.links or Links(source)
+            return source.gate.links.cells([slot.buffer for slot in originals])
+
+        self.gate.links = self.gate.links or Links(self)
+        self.gate.links.join([slot.buffer for slot in slots], source.gate.write(cells))
 
     def _checked(self, label: str, buffer: Buffer, given: Any) -> Array:
         with np.errstate(over="ignore"):

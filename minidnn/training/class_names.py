@@ -50,7 +50,7 @@ def is_new_task(data: Any, names: Sequence[str] | None) -> bool:
     if 0 < len(unknown) < len(own):
         warn(
             f"fit: the network has no class {listing(sorted(unknown))}, so its outputs now stand "
-            f"for {listing(own, 12)}, in place of {listing(names, 12)}"
+            f"for {listing(own, 12)}, in place of {listing(list(names), 12)}"
         )
     return bool(unknown)
 
@@ -70,7 +70,7 @@ def matched(data: Any, names: Sequence[str] | None) -> Any:
     elif len(own) == len(names) and numbers.keys().isdisjoint(_normal(own)):
         warn(
             f"the data's classes, {listing(own)}, share no name with the network's, "
-            f"{listing(names)}, so they are matched by their order"
+            f"{listing(list(names))}, so they are matched by their order"
         )
         return data
     table = np.array([numbers.get(name, -1) for name in _normal(own)])

@@ -29,3 +29,4 @@ class Snapshot(NamedTuple):
     class_names: list[str] | None
     metadata: dict[str, Any]
     metrics: Sequence[Sequence[Metric]] = ()  # For each output, or empty.
+    name: str | None = None
