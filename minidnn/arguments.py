@@ -7,8 +7,8 @@ import inspect
 import math
 import numbers
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from minidnn.errors import ArgumentError, ShapeError
 # Kernels index one sample, one weight array and one table with 32 bits.
 MAX_ELEMENTS = 1 << 28
 MAX_RANK = 5
+_Init = TypeVar("_Init", bound=Callable[..., None])
 Padding = str | tuple[tuple[int, int], ...]
 
 
@@ -126,8 +127,58 @@ def check_size(owner: str, what: str, shape: Shape) -> None:
         )
 
 
+# Arguments of Keras and PyTorch, and ours that may stand for each.
+_OUR_SPELLINGS = {
+    "alpha": "negative_slope",
+    "bias": "use_bias",
+    "decay_rate": "gamma",
+    "decay_steps": "steps",
+    "dilation_rate": "dilation",
+    "dim": "axis",
+    "epsilon": "eps",
+    "hidden_size": "units",
+    "initial_learning_rate": "lr",
+    "interpolation": "mode",
+    "kernel_initializer": "initializer",
+    "learning_rate": "lr",
+    "num_groups": "groups",
+    "out_channels": "filters",
+    "out_features": "units",
+    "p": "rate",
+    "pool_size": "kernel_size",
+    "rho": "alpha",
+    "scale_factor": "size",
+    "stddev": "std",
+    "strides": "stride",
+    "target_shape": "shape",
+    **dict.fromkeys(("beta_1", "beta_2"), "betas"),
+    **dict.fromkeys(("clipnorm", "global_clipnorm"), "clip_norm"),
+    "clipvalue": "clip_value",
+}
+
+
+def _with_spelling_help(init: _Init) -> _Init:
+    """Has a constructor name our spelling of another framework's argument."""
+    taken = inspect.signature(init).parameters
+
+    @functools.wraps(init)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        for name in kwargs:
+            if name not in taken and _OUR_SPELLINGS.get(name) in taken:
+                owner, ours = type(self).__name__, _OUR_SPELLINGS[name]
+                raise ArgumentError(f"{owner} takes no argument {name}: here it is {ours}")
+        init(self, *args, **kwargs)
+
+    return cast(_Init, checked)
+
+
 class Configured:
     """Keeps each constructor argument in an attribute of the same name."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls) and cls.__module__.startswith("minidnn."):
+            cls.__init__ = _with_spelling_help(cls.__init__)  # type: ignore[method-assign]
 
     @classmethod
     @functools.cache

@@ -14,8 +14,8 @@ from minidnn.backends import Backend
 from minidnn.backends.registry import get_backend
 from minidnn.buffers import Array
 from minidnn.compiler.layout import OPTIMIZER_ARENAS, Layout
-from minidnn.errors import ShapeError, warn
-from minidnn.graph.layer import Layer
+from minidnn.errors import ShapeError, StateError, warn
+from minidnn.graph.layer import Layer, Tensor
 from minidnn.graph.topology import DATA_FORMATS, Topology
 from minidnn.runtime.arrays import enough_memory
 from minidnn.runtime.engine import Cursor, Engine
@@ -43,6 +43,7 @@ class Model:
 
     _is_sequential: ClassVar[bool] = False
     _name: str | None = None
+    _gradients_at: object = None  # The `_moment` of the latest `backward`.
 
     def _build(
         self,
@@ -194,7 +195,28 @@ class Model:
 
     def backward(self, dy: Any) -> Any:
         """The gradient for the input of the last `forward`, given the one for its output."""
-        return _bare(self._gate.write(self._engine.backward, dy))
+        dx = self._gate.write(self._engine.backward, dy)
+        self._gradients_at = self._moment()
+        return _bare(dx)
+
+    def apply_gradients(self) -> None:
+        """One optimizer step from the gradients of the latest `backward`, for your own loops."""
+
+        def apply() -> None:
+            trainer = compiled(self._trainer, "apply_gradients")
+            if self._gradients_at != self._moment():
+                raise StateError(
+                    "apply_gradients needs a backward first, with no update and no freezing or "
+                    "thawing since"
+                )
+            self._gradients_at = None
+            trainer.apply_gradients()
+
+        self._gate.write(apply, outside_fit="apply_gradients")
+        self._originals.note_training()
+
+    def _moment(self) -> object:
+        return self._engine.cursor.step, self._engine.trainable_flags()
 
     # Training.
 
@@ -249,6 +271,8 @@ class Model:
             if self._trainer is not None:  # Until they are written, zeros take no memory.
                 for name in OPTIMIZER_ARENAS:
                     engine.parameters.write(engine.parameters.arenas[name], 0)
+            if engine.cursor.step:
+                self._gradients_at = None
             engine.cursor.restart_optimizer()
             self._trainer = trainer
 

@@ -1,4 +1,4 @@
-"""The four programs of a network: predict, forward then backward, evaluate, and train.
+"""The programs of a network: chiefly predict, forward then backward, evaluate, and train.
 
 Feeds are named x0, x1, ... for inputs, dy0, ... for output gradients, and target0, weights0 and
 scale0, ... for losses; `random`, and rates0, ... for each cohort, are described in ops.py.
@@ -62,7 +62,7 @@ class Lowering:
             for index, tensor in enumerate(topology.inputs)
         ]
         starts = [self._channels_moved(x, -1) for x in self.inputs]
-        values = dict(zip(topology.inputs, starts, strict=True))
+        self.values = values = dict(zip(topology.inputs, starts, strict=True))
         for node in topology.nodes:
             tape.layer = topology.names[node.layer]
             reads = [values[read] for read in node.operands]
@@ -112,19 +112,35 @@ class Lowering:
         forward = list(tape.ops)
         scores = self._score(heads)
         self._backward(forward)
-        frozen = [layer for layer in self.topology.layers if not layer.trainable]
-        for weights in self.layout.runs(frozen):  # The guard reads the whole arena.
-            tape.emit(ops.Fill(self.layout.beside("gradients", weights)))
+        self._clear_frozen_gradients()
         if ranks is not None:
             scores = self._exchange(ranks, scores)
-
-        factor = None if clip_norm is None else Buffer.new(Space.TEMPORARY, (1,), tape.dtype)
-        tape.emit(ops.Guard(arenas["gradients"], scores, self.health, factor, clip_norm or 0.0))
-        self._update(rule, factor, cohorts)
+        self._update(rule, clip_norm, cohorts, scores)
         self._blend_statistics()
         for index, head_scores in enumerate(scores):
             tape.emit(ops.Tally(head_scores, self.health, arenas["totals"].part(2 * index, (2,))))
         return tape.finish()
+
+    def update_only(
+        self, rule: ops.Rule, clip_norm: float | None, cohorts: Sequence[int | None]
+    ) -> ops.Program:
+        """An optimizer step from the gradients that the arena holds."""
+        self._clear_frozen_gradients()
+        self._update(rule, clip_norm, cohorts, ())
+        return self.tape.finish()
+
+    def autopsy(self, heads: Sequence[Head]) -> ops.Program:
+        """Returns each node's values as value0, ..., and any gradient for them as gradient0, ..."""
+        forward = list(self.tape.ops)
+        scores = self._score(heads)
+        self.gradients.propagate(forward)
+        # With a guard it is a training step to a backend, and takes the same feeds as one.
+        self.tape.emit(ops.Guard(self.layout.arenas["gradients"], scores, self.health))
+        for index, node in enumerate(self.topology.nodes):
+            self.tape.output(f"value{index}", self.values[node])
+            if gradient := self.gradients.of(self.values[node]):
+                self.tape.output(f"gradient{index}", gradient)
+        return self.tape.finish()
 
     def reveal(self, outputs: Sequence[int]) -> None:
         """Have the program also return these outputs, channels last, as y0, ...
@@ -136,7 +152,21 @@ class Lowering:
         for index in outputs:
             self.tape.output(f"y{index}", self.outputs[index])
 
-    def _update(self, rule: ops.Rule, factor: Buffer | None, cohorts: Sequence[int | None]) -> None:
+    def _clear_frozen_gradients(self) -> None:
+        frozen = [layer for layer in self.topology.layers if not layer.trainable]
+        for weights in self.layout.runs(frozen):  # The guard reads the whole arena.
+            self.tape.emit(ops.Fill(self.layout.beside("gradients", weights)))
+
+    def _update(
+        self,
+        rule: ops.Rule,
+        clip_norm: float | None,
+        cohorts: Sequence[int | None],
+        scores: tuple[Buffer, ...],
+    ) -> None:
+        tape, arenas = self.tape, self.layout.arenas
+        factor = None if clip_norm is None else Buffer.new(Space.TEMPORARY, (1,), tape.dtype)
+        tape.emit(ops.Guard(arenas["gradients"], scores, self.health, factor, clip_norm or 0.0))
         layout, members = self.layout, defaultdict(list)
         for cohort, layer in zip(cohorts, self.topology.layers, strict=True):
             if cohort is not None:

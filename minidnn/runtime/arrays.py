@@ -100,7 +100,7 @@ def as_batches(
         if tuple(array.shape[1:]) != shape:
             raise ShapeError(
                 f"{label}: expected shape (batch, {', '.join(map(str, shape))}), "
-                f"got {tuple(array.shape)}{_hint(tuple(array.shape), shape)}"
+                f"got {tuple(array.shape)}{_hint(what, tuple(array.shape), shape)}"
             )
     lengths = [array.shape[0] for array in arrays]
     if len(set(lengths)) > 1:
@@ -137,11 +137,16 @@ def first_failure(start: int, part: Array, passed: Array) -> tuple[int, Any]:
     return start + int(where[0]), part[where]
 
 
-def _hint(found: Shape, expected: Shape) -> str:
+def _hint(what: str, found: Shape, expected: Shape) -> str:
     if found == expected:
         return ". For one sample, add a batch axis: x[None]"
     if (*found[1:], 1) == expected:
         return ". Add a channel axis: x[..., None]"
     if len(found) > 2 and (*found[2:], found[1]) == expected:
         return ". Channels go last, unless the network has data_format='channels_first'"
+    if what == "x" and len(found) > 2 and len(found) == len(expected) + 1:
+        sample = found[1:]
+        # The channels must stay, whether they come last or first.
+        if sample[-1] == expected[-1] or (len(sample) > 2 and sample[0] == expected[0] < 5):
+            return f". A network has one input size: net.with_input_shape({sample}) has this one"
     return ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from minidnn.graph.topology import Topology
 from minidnn.runtime.engine import Engine
 from minidnn.training.composed_losses import as_loss, terms_of
 from minidnn.training.distributed import ALONE, Ranks, Team
+from minidnn.training.divergence import STEADY_IT, explain
 from minidnn.training.formulas import Formula, outer_shape
 from minidnn.training.interrupts import Shield
 from minidnn.training.losses import CustomLoss, Loss, Objective
@@ -54,7 +56,7 @@ class Trainer:
         self._sums: list[float] = []
         self._steps = 0  # Since `start_sums`.
         self._running = False
-        self.unsettled = False
+        self.unsettled: list[Batch] = []  # Those whose steps have not been waited for.
 
     @property
     def rule(self) -> ops.Rule:
@@ -100,17 +102,19 @@ class Trainer:
         self, batch: Batch, lags: Sequence[int] | None = None, ahead: int = 0
     ) -> dict[str, Any]:
         """Of the step that comes `ahead` steps after the next."""
-        cursor, dtype = self.engine.cursor, self.engine.parameters.dtype
-        feeds, step = batch.feeds, cursor.step + ahead
+        cursor, dtype, feeds = self.engine.cursor, self.engine.parameters.dtype, batch.feeds
         feeds["random"] = cursor.random(batch.share.start, ahead)
-        self.last_rate = rate = self.rate(step)
-        for cohort, lag in enumerate(self._cohorts()[1] if lags is None else lags):
-            rates = self.optimizer._rates(rate, step - lag)
-            feeds[f"rates{cohort}"] = np.array(rates, dtype)
+        self._add_rates(feeds, cursor.step + ahead, self._cohorts()[1] if lags is None else lags)
         for index, targets in enumerate(batch.targets):
             scale = self.loss_weights[index] / targets.mass if targets.mass else 0.0
             feeds[f"scale{index}"] = np.array([scale], dtype)
         return feeds
+
+    def _add_rates(self, feeds: dict[str, Any], step: int, lags: Sequence[int]) -> None:
+        self.last_rate = rate = self.rate(step)
+        for cohort, lag in enumerate(lags):
+            rates = self.optimizer._rates(rate, step - lag)
+            feeds[f"rates{cohort}"] = np.array(rates, self.engine.parameters.dtype)
 
     def program(
         self, batch: Batch, ranks: Ranks | None = None, reveals: Sequence[int] = ()
@@ -132,6 +136,27 @@ class Trainer:
 
         with Shield(self.can_abandon_step).installed() as shield:
             return self.logs(shield.cover(whole_step))["loss"]
+
+    def apply_gradients(self) -> None:
+        """One whole update from the gradients in the arena. The caller holds the gate."""
+        engine, (cohorts, lags), feeds = self.engine, self._cohorts(), dict[str, Any]()
+        settings = self.rule, self.optimizer.clip_norm, cohorts
+        self._add_rates(feeds, engine.cursor.step, lags)
+        self.start_sums([])
+
+        def whole_step() -> None:
+            try:
+                engine.run(
+                    ("update", settings), lambda: engine.lowering(1).update_only(*settings), feeds
+                )
+            finally:
+                engine.parameters.state.version += 1
+            self._count_steps(1, cohorts)
+            self._steps += 1
+            self.settle()
+
+        with Shield(lambda: False).installed() as shield:
+            shield.cover(whole_step)
 
     def start_sums(self, sums: list[float]) -> None:
         """Have the next steps add to `sums`, or if that is empty to zeros."""
@@ -170,7 +195,7 @@ class Trainer:
             engine.parameters.state.version += 1  # It may have failed after the update.
         self._count_steps(len(results), cohorts)
         self._steps += len(results)
-        self.unsettled = True
+        self.unsettled += taken[: len(results)]
         for each, outputs in zip(taken, results, strict=False):
             _add_masses(self._sums, each)
             if reveals:
@@ -187,17 +212,25 @@ class Trainer:
 
     def settle(self) -> list[float]:
         """Wait for the steps since `start_sums`, and return the sums."""
-        self.unsettled = False
+        batches, self.unsettled = self.unsettled, []
         health = self._read("health")
         if health[ops.STOPPED] or health[ops.OVERFLOWED]:
             cursor, lost = self.engine.cursor, self._steps - health[ops.COMPLETED_STEPS]
             self._count_steps(-lost, self._cohorts()[0])
-            self.start_sums([])
             step = cursor.step + (0 if health[ops.OVERFLOWED] else 1)
             cause = "the update" if health[ops.OVERFLOWED] else "the loss or a gradient"
+            where, advice = "", STEADY_IT
+            if not health[ops.OVERFLOWED] and 0 < lost <= len(batches):
+                failed = batches[-lost]
+                # It may not fit in memory, and a user's layer may raise anything.
+                with contextlib.suppress(Exception):
+                    where, advice = explain(
+                        self.engine, failed.size, failed.heads, self.feeds(failed)
+                    )
+            self.start_sums([])
             raise DivergenceError(
-                f"training diverged at step {step}: {cause} is not finite. The weights are "
-                "still finite; lower the learning rate, scale the inputs, or set clip_norm",
+                f"training diverged at step {step}: {cause} is not finite"
+                f"{where and f', and {where}'}. The weights are still finite; {advice}",
                 step,
             )
         sums, totals = self._sums.copy(), self._read("totals")
