@@ -11,7 +11,7 @@ import minidnn as nn
     [
         (lambda: nn.Dense(128, "relu"), "use_bias must be True or False.*layer of its own"),
         (lambda: nn.Dense(128, activation="relu"), "activation is a layer of its own"),
-        (lambda: nn.Conv2D(8, 3, strides=2), "no argument strides. It takes filters, .*stride,"),
+        (lambda: nn.Conv2D(8, 3, step=2), "no argument step. It takes filters, .*stride,"),
         (lambda: nn.Dense(0), "units must be an integer of at least 1, got 0"),
         (lambda: nn.Dense(2.0), "got 2.0"),
         (lambda: nn.Dense(True), "got True"),
