@@ -112,6 +112,9 @@ def _module(layer: Any, in_place: bool) -> torch.nn.Module:
             module = make(layer.kernel_size, layer.output_size)
         case "GlobalAvgPool":
             module = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+        case "GRU" | "LSTM" if not (layer.return_sequences or layer.bidirectional):
+            cell = getattr(torch.nn, kind)(layer.input.shape[-1], layer.units)
+            module = _LastState(_load(cell, [array.T for array in layer.get_weights()]))
         case "Dropout":
             module = torch.nn.Dropout(layer.rate)
         case "Tanh":
@@ -119,6 +122,18 @@ def _module(layer: Any, in_place: bool) -> torch.nn.Module:
         case _:
             raise NotImplementedError(f"the benchmark has no PyTorch twin for {layer!r}")
     return module
+
+
+class _LastState(torch.nn.Module):
+    """Time goes first, which is how PyTorch's cells work inside."""
+
+    def __init__(self, cell: torch.nn.Module) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, x: torch.Tensor) -> Any:
+        _, state = self.cell(x.flatten(2).permute(2, 0, 1))
+        return (state[0] if isinstance(state, tuple) else state)[0]
 
 
 def _window(layer: Any) -> tuple[Shape, Shape, Shape]:

@@ -107,6 +107,16 @@ def _signal() -> list[Step]:
     return [*steps, nn.GlobalAvgPool1D()]
 
 
+def _gru() -> list[Step]:
+    """The same task, with a state carried over all 128 steps."""
+    return [nn.Conv1D(32, 5, padding="same"), nn.ReLU(), nn.GRU(64)]
+
+
+def _lstm() -> list[Step]:
+    """PyTorch has a oneDNN kernel for this cell. The widths fill no vector."""
+    return [nn.Conv1D(27, 5, padding="same"), nn.ReLU(), nn.LSTM(50)]
+
+
 def _vgg() -> list[Step]:
     steps: list[Step] = []
     for filters in (16, 32, 64):
@@ -194,6 +204,8 @@ NETWORKS = {
     "inverted": Workload((64, 64, 3), _inverted),
     "photo": Workload((128, 128, 3), _photo),
     "signal": Workload((256, 6), _signal),
+    "gru": Workload((128, 6), _gru, newest_layer="GRU"),
+    "lstm": Workload((128, 6), _lstm, newest_layer="LSTM"),
     "vgg": Workload((32, 32, 3), _vgg),
     "mobilenet": Workload((48, 48, 3), _mobilenet),
     "tanh": Workload((33, 33, 3), _tanh),
@@ -321,4 +333,7 @@ def flops_per_sample(name: str, training: bool) -> int:
             passes = (2 if layer.input is net.input else 3) if training else 1
             positions = int(np.prod(layer.output.shape[:-1]))
             total += 2 * passes * positions * layer.get_weights()[0].size
+        elif isinstance(layer, nn.GRU | nn.LSTM):
+            kernels = sum(array.size for array in layer.get_weights() if array.ndim == 2)
+            total += 2 * (3 if training else 1) * layer.input.shape[0] * kernels
     return total

@@ -18,6 +18,7 @@ EXAMPLES = sorted(path.stem for path in FOLDER.glob("[!_]*.py"))
 LEARNS = {"Test accuracy": (0.5, 1)}
 # For each example, the labels of the figures that it prints, and where they must lie.
 FIGURES = {
+    "cnn_gru": {"Test accuracy": (0.9, 1)},
     "compare_backends": {"Largest relative error": (1e-9, 1e-3)},
     "custom_layer": {**LEARNS, "Worst relative error of a gradient": (0, 1e-3)},
     "lenet5_1998": {**LEARNS, "Nonzero parameters from C1 to F6": (60_000, 60_000)},

@@ -218,3 +218,12 @@ def test_a_long_stride_is_right_in_few_calls(variant, shape, kernel, stride, dil
     for ours, theirs in zip(results(net, x, dy)[1:], expected, strict=True):
         assert error(ours, theirs) < 1e-5
     assert len(fast_paths.calls_of(net, 2)) < 50
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_recurrent_sample_has_the_same_bits_beside_any_others(variant, kind):
+    """Threads decide how many samples go through the steps side by side: here 4, 2 and 1."""
+    net = nn.Sequential([kind(131)], (3, 1), AvxBackend(variant, isolated=True))
+    x, dy = (np.tile(np.linspace(-1, 2, size), (15, 1)) for size in (3, 131))
+    for result in (net.forward(x[..., None]), net.backward(dy)):
+        assert_array_equal(result, result[[0] * len(x)])

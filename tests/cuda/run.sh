@@ -7,7 +7,7 @@ set -eu
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python}
 suite="tests/backends/test_conformance.py tests/layers/test_contract.py tests/pooling
-       tests/compiler/test_autodiff.py tests/cuda/device"
+       tests/layers/test_recurrent.py tests/compiler/test_autodiff.py tests/cuda/device"
 
 on_cupy() {
     # Other tests in these folders take no backend, and have run already.

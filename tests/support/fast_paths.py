@@ -133,10 +133,15 @@ def dense(rng):
     return (rng.integers(600, 700),), layers
 
 
+def recurrent(rng):
+    layers = [nn.GRU(rng.integers(1, 70), True, True), nn.LSTM(rng.integers(1, 70), True)]
+    return (rng.integers(1, 9), rng.integers(1, 7)), [*layers, nn.RNN(rng.integers(1, 70))]
+
+
 FAMILIES = [
     *(direct, first_layer, pooled, wider_pool, overlapping_pool, separable, grouped, residual),
     *(winograd, winograd_5x5, winograd_pooled, sliding, signal, volume, dense, narrow, pairs),
-    inverted,
+    *(inverted, recurrent),
 ]
 
 

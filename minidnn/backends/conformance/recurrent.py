@@ -27,4 +27,4 @@ def cases() -> Iterator[Case]:
         for batch, steps, units in ((1, 1, 1), (3, 6, 16), (19, 3, 37), (103, 2, 5)):
             sizes = {"steps": steps, "units": units, "reverse": steps == 3}
             yield Case(f"recurrent-{cell}-{units}", _recurrent, batch, cell=cell, **sizes)
-    yield Case("recurrent-wide", _recurrent, 5, cell="gru", steps=3, units=300, reverse=False)
+    yield Case("recurrent-wide", _recurrent, 11, cell="gru", steps=3, units=300, reverse=False)
