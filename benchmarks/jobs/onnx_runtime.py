@@ -27,6 +27,7 @@ def _export(net: nn.Network, images: int, **options: Any) -> bytes:
     with warnings.catch_warnings(), torch.no_grad():
         # The tracing exporter is deprecated, but takes a fraction of its successor's seconds.
         warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", "Exporting a model to ONNX with a batch_size")  # Fixed.
         model = twin(net, channels_last=False).eval()
         torch.onnx.export(model, (example,), file, input_names=["x"], dynamo=False, **options)
     return bytes(file.getvalue())
