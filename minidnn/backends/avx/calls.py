@@ -37,6 +37,7 @@ class Call:
     parts: int = 1  # Into how many shares the kernel can usefully cut its work.
     whole: bool = False
     cheap: bool = False  # Better repeated than fetched from memory.
+    overwrites: str = ""  # A field that `y` may replace, value by value.
     layer: str = ""
 
     @cached_property

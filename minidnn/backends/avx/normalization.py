@@ -54,8 +54,8 @@ def norm(emitter: Emitter, op: ops.Norm, y: Buffer, epilogue: Epilogue) -> None:
     fields = _fields(emitter, op, scale=op.scale, shift=op.shift)
     fields.update(y=y, epilogue=epilogue.fields())
     cheap = epilogue.addend is None and epilogue.clamped is None
-    cycles = _cycles(emitter, y, emitter.cycles.norm, epilogue)
-    emitter.call("norm", "Norm", "y", fields, cycles=cycles, parts=fields["size"], cheap=cheap)
+    how = {"cycles": _cycles(emitter, y, emitter.cycles.norm, epilogue), "parts": fields["size"]}
+    emitter.call("norm", "Norm", "y", fields, cheap=cheap, overwrites="x", **how)
 
 
 def norm_grad_data(emitter: Emitter, op: ops.NormGradData) -> None:
@@ -81,7 +81,10 @@ def norm_grad_weights(emitter: Emitter, op: ops.NormGradWeights | ActivatedNormG
     partials = emitter.copies(2 * fields["row"])
     fields.update(dy=op.dy, sums=partials, epilogue=epilogue.fields())
     cycles = _cycles(emitter, op.dy, emitter.cycles.norm_grad_weights, epilogue)
-    emitter.call("norm_grad_weights", "Norm", "y sums", fields, cycles=cycles)
+    overwrites = "dy" if "y" in fields else ""
+    emitter.call(
+        "norm_grad_weights", "Norm", "y sums", fields, cycles=cycles, overwrites=overwrites
+    )
     merge = {"channels": fields["channels"], "row": fields["row"], "copies": emitter.groups}
     merge.update(partials=partials, variance=source.variance, eps=source.eps)
     merge.update(dscale=op.dscale, dshift=op.dshift)

@@ -41,14 +41,20 @@ class Stage:
     others: list[Call] = field(default_factory=list)
     host: ops.Host | ops.Pause | None = None
     pass_size: int = 1
+    turned: bool = (
+        False  # Its chain starts where the previous one ended, on samples still in cache.
+    )
 
     @property
     def calls(self) -> list[Call]:
         return self.chain + self.others
 
+    @property
+    def steps(self) -> list[Step]:
+        return [*self.calls, *filter(None, [self.host])]
+
     def storages(self) -> set[Storage]:
-        steps: list[Step] = [*self.calls, *filter(None, [self.host])]
-        return {buffer.storage for step in steps for buffer in step.reads + step.writes}
+        return {buffer.storage for step in self.steps for buffer in step.reads + step.writes}
 
 
 class Schedule:
@@ -86,7 +92,11 @@ class Schedule:
             self._finish()
 
     def tasks(self, stage: Stage) -> Iterator[Task]:
-        for run in self._runs(self._chain_size) if stage.chain else []:
+        runs = self._runs(self._chain_size)
+        if stage.turned:  # Threads work inwards from the two ends of the tasks.
+            middle = len(runs) // 2
+            runs = [*reversed(runs[:middle]), *reversed(runs[middle:])]
+        for run in runs if stage.chain else []:
             yield Task(0, len(stage.chain), *run, stage.pass_size, 0, 1)
         for index, call in enumerate(stage.others, len(stage.chain)):
             everything = [(0, 0, self.batch if call.batched else 1)]
@@ -117,6 +127,8 @@ class Schedule:
         self.local = self._local_storages()
         for stage in self.stages:
             stage.pass_size = self._pass_size(stage)
+        for number, stage in enumerate(stage for stage in self.stages if stage.chain):
+            stage.turned = number % 2 == 1
 
     def _runs(self, size: int) -> list[tuple[int, int, int]]:
         """The batch in runs of samples: (number, first sample, samples)."""

@@ -105,7 +105,8 @@ def _map(emitter: Emitter, op: ops.Map | ops.MapGrad) -> None:
     fields = {**_operands(op), "activation": activation_fields(op), "size": size}
     is_linear = op.function in ("relu", "affine", "clip", "leaky_relu")
     cost = emitter.cycles.linear_map if is_linear else emitter.cycles.curved_map
-    emitter.call("map", "Map", "y", fields, cycles=cost * size / emitter.lanes, parts=size)
+    how = {"cycles": cost * size / emitter.lanes, "overwrites": "dy" if "dy" in fields else "x"}
+    emitter.call("map", "Map", "y", fields, parts=size, **how)
 
 
 def _softmax(emitter: Emitter, op: ops.Softmax | ops.SoftmaxGrad) -> None:

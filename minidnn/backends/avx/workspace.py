@@ -14,6 +14,7 @@ import numpy as np
 
 from minidnn.backends import State
 from minidnn.backends.avx.calls import Call, PerGroup
+from minidnn.backends.avx.overwriting import homes
 from minidnn.backends.avx.schedule import Schedule, Stage
 from minidnn.backends.memory import ALIGNMENT, place
 from minidnn.buffers import Array, Buffer, Space, Storage
@@ -72,6 +73,7 @@ class Workspace:
         with state.lock():
             self.derived = self._share_setup(state)
 
+        self.homes = {} if isolated else homes(schedule)
         steps = []
         for storages in map(Stage.storages, schedule.stages):
             for storage in storages:
@@ -81,7 +83,7 @@ class Workspace:
                     self.arrays[storage] = storage.data
                 elif storage.space is not Space.TEMPORARY:
                     self.bases.setdefault(storage, BLOCK + 1 + len(self.bases))
-            temporaries = [item for item in storages if item.space is Space.TEMPORARY]
+            temporaries = [self._home(item) for item in storages if item.space is Space.TEMPORARY]
             steps.append({item for item in temporaries if item not in self.arrays} - schedule.local)
         self.offsets, self.block_bytes = place(steps, lambda storage: storage.nbytes)
         if isolated:
@@ -89,7 +91,7 @@ class Workspace:
         self._place_locals()
 
     def address(self, buffer: Buffer, call: Call) -> Address:
-        storage = buffer.storage
+        storage = self._home(buffer.storage)
         if storage in self.arrays:
             base, offset = NULL, self.arrays[storage].ctypes.data
         else:
@@ -103,12 +105,15 @@ class Workspace:
 
     def array(self, buffer: Buffer, block: Array, named: Mapping[str, Array]) -> Any:
         """A buffer as Python sees it, in a run with this block and these feeds and outputs."""
-        storage = buffer.storage
+        storage = self._home(buffer.storage)
         if storage in self.arrays:
             return buffer.view(self.arrays[storage])
         if storage in self.bases:
             return buffer.view(named[storage.name].reshape(-1))
-        return buffer.view(block[self.offsets[storage] :][: storage.nbytes].view(storage.dtype))
+        return buffer.view(block[self.offsets[storage] :][: storage.nbytes].view(buffer.dtype))
+
+    def _home(self, storage: Storage) -> Storage:
+        return self.homes.get(storage, storage)
 
     def _share_setup(self, state: State) -> list[Derived]:
         """Calls that differ in nothing but where they write are the same call."""
@@ -131,7 +136,9 @@ class Workspace:
         sizes: dict[Storage, int] = {}
         local, batch, per_thread = self.schedule.local, self.schedule.batch, 0
         for stage in self.schedule.stages:
-            steps = [{item.storage for item in call.buffers} & local for call in stage.calls]
+            steps = [
+                {self._home(item.storage) for item in call.buffers} & local for call in stage.calls
+            ]
             for item in set().union(*steps):
                 sizes[item] = (
                     item.nbytes // batch * stage.pass_size if item.batched else item.nbytes

@@ -72,11 +72,22 @@ INLINE vec apply(MapFunction function, bool back, vec x, vec dy, float a, float 
 
 INLINE void map_loop(MapFunction function, bool back, Activation f, const float *x, const float *dy,
                      float *y, ptrdiff_t count, const char *ahead) {
-    for (ptrdiff_t at = 0; at < count; at += LANES) {
+    ptrdiff_t at = 0;
+    if (!COMPACT && __builtin_constant_p(function))
+        for (; at + 2 * LANES <= count; at += 2 * LANES) {
+            vec v[2];
+            EACH_OF(i, 2) {
+                vec gradient = back ? load(dy + at + i * LANES) : splat(0);
+                v[i] = apply(function, back, load(x + at + i * LANES), gradient, f.a, f.b);
+            }
+            EACH_OF(i, 2)
+                store(y + at + i * LANES, v[i]);
+            fetch(&ahead, sizeof(vec));
+        }
+    for (; at < count; at += LANES) {
         ptrdiff_t left = count - at;
         vec v = load_part(x + at, left), gradient = back ? load_part(dy + at, left) : splat(0);
         store_part(y + at, apply(function, back, v, gradient, f.a, f.b), left);
-        fetch(&ahead, sizeof(vec) / 2);
     }
 }
 

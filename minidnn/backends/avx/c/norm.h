@@ -91,13 +91,16 @@ KERNEL(norm_factors, NormFactorsArguments) {
 
 // A strip's factors stay in registers. A block stays in the first-level cache between passes.
 enum { STRIP = REGISTERS == 32 ? 4 : 2, NORM_BLOCK = 3072 };
-// SUM_CLAMPED first takes dy back through a clamp of the norm, into y.
-typedef enum { NORMALISE, GRADIENT, SUM, SUM_CLAMPED } NormPass;
+// NORMALISE ends with a function, and SUM begins by taking dy back through it, into y.
+typedef enum { NORMALISE, GRADIENT, SUM } NormPass;
 
 // The strips at `at`, at + period and so on, which all start at one channel.
-INLINE void norm_column(NormPass pass, int vectors, int lanes, const NormArguments *a, ptrdiff_t at,
-                        ptrdiff_t stop, const char **ahead) {
-    ptrdiff_t channel = at % a->channels;
+INLINE void norm_column(NormPass pass, MapFunction function, int vectors, int lanes,
+                        const NormArguments *a, ptrdiff_t at, ptrdiff_t stop, const char **ahead) {
+    ptrdiff_t channel = (a->first + at) % a->channels;
+    Activation f = a->epilogue.activation;
+    if (function == MAP_CLIP)
+        f.a = a->epilogue.low, f.b = a->epilogue.high;
     vec factors[FACTORS][STRIP], sums[STRIP] = {0}, products[STRIP] = {0};
     UNROLL for (ptrdiff_t i = 0; i < FACTORS; i++) EACH_OF(v, vectors) factors[i][v] =
         load(a->factors + i * a->row + channel + v * LANES);
@@ -109,19 +112,21 @@ INLINE void norm_column(NormPass pass, int vectors, int lanes, const NormArgumen
             y[v] = centred * factors[SLOPE][v] + factors[OFFSET][v];
             if (pass == GRADIENT)
                 y[v] += dy * factors[GAIN][v];
-            if (pass == SUM_CLAMPED)
-                y[v] = dy = where(~((y[v] <= a->epilogue.low) | (y[v] >= a->epilogue.high)), dy);
+            else if (pass == SUM)
+                y[v] = dy = apply(function, true, y[v], dy, f.a, f.b);
+            else
+                y[v] = apply(function, false, y[v], dy, f.a, f.b);
             sums[v] += dy, products[v] += dy * centred;
             if (v % 2 == 0)
                 fetch(ahead, sizeof(vec));
         }
-        if (pass == NORMALISE)
+        if (pass == NORMALISE && function == MAP_NONE)
             finish(&a->epilogue, vectors, y, at, LANES, lanes);
-        if (pass != SUM)
+        if (pass != SUM || function != MAP_NONE)
             EACH_OF(v, vectors)
                 store_part(a->y + at + v * LANES, y[v], lanes);
     }
-    if (pass == SUM || pass == SUM_CLAMPED)
+    if (pass == SUM)
         EACH_OF(v, vectors) {
             float *to = a->sums + channel + v * LANES;
             store(to, load(to) + sums[v]);
@@ -129,15 +134,25 @@ INLINE void norm_column(NormPass pass, int vectors, int lanes, const NormArgumen
         }
 }
 
-INLINE void norm_block(NormPass pass, const NormArguments *a, const Job *job, Range block) {
+INLINE void norm_block(NormPass pass, MapFunction function, const NormArguments *a, const Job *job,
+                       Range block) {
     ptrdiff_t count = block.stop - block.start, ragged = block.stop - count % (STRIP * LANES);
     const char *ahead =
         claim_fetches(job->forecast, count * (ptrdiff_t)sizeof(float) / 2, a->x + block.start);
     for (ptrdiff_t at = block.start; at < least(block.start + a->period, ragged);
          at += STRIP * LANES)
-        norm_column(pass, STRIP, LANES, a, at, ragged, &ahead);
+        norm_column(pass, function, STRIP, LANES, a, at, ragged, &ahead);
     for (ptrdiff_t at = ragged; at < block.stop; at += LANES)
-        norm_column(pass, 1, (int)least(block.stop - at, LANES), a, at, at + 1, &ahead);
+        norm_column(pass, function, 1, (int)least(block.stop - at, LANES), a, at, at + 1, &ahead);
+}
+
+// The usual activations are done in registers, and the rest in passes of their own over the block.
+INLINE bool activated_block(NormPass pass, const NormArguments *a, const Job *job, Range block) {
+    switch (COMPACT || a->epilogue.addend ? MAP_NONE : a->epilogue.activation.function) {
+    case MAP_SILU: norm_block(pass, MAP_SILU, a, job, block); return true;
+    case MAP_HARD_SWISH: norm_block(pass, MAP_HARD_SWISH, a, job, block); return true;
+    default: return false;
+    }
 }
 
 #define EACH_BLOCK(block, a, job)                                                                  \
@@ -146,15 +161,31 @@ INLINE void norm_block(NormPass pass, const NormArguments *a, const Job *job, Ra
          block.start = block.stop)
 
 KERNEL(norm, NormArguments) {
-    EACH_BLOCK(block, a, job) {
-        norm_block(NORMALISE, a, job, block);
-        activate(&a->epilogue, job, a->y + block.start, block.stop - block.start);
-    }
+    EACH_BLOCK(block, a, job)
+        if (!activated_block(NORMALISE, a, job, block)) {
+            norm_block(NORMALISE, MAP_NONE, a, job, block);
+            activate(&a->epilogue, job, a->y + block.start, block.stop - block.start);
+        }
 }
 
 KERNEL(norm_grad, NormArguments) {
     EACH_BLOCK(block, a, job)
-        norm_block(GRADIENT, a, job, block);
+        norm_block(GRADIENT, MAP_NONE, a, job, block);
+}
+
+// Takes a block of dy back through any activation of the norm, into y.
+OUTLINED void undo_activation(NormArguments copy, const Job *job, Range block) {
+    const NormArguments *a = &copy;
+    _Alignas(64) float saved[NORM_BLOCK];
+    ptrdiff_t count = block.stop - block.start;
+    NormArguments norm = *a;
+    norm.x += block.start, norm.y = saved, norm.epilogue = (Epilogue){0};
+    norm.first = block.start;
+    norm_block(NORMALISE, MAP_NONE, &norm, job, (Range){0, count});
+    if (a->from_output)
+        activate(&a->epilogue, job, saved, count);
+    map_values(a->epilogue.activation, saved, a->dy + block.start, a->y + block.start, count,
+               job->forecast);
 }
 
 // With an activation in the epilogue, dy is the gradient of its output, and y gets the norm's.
@@ -163,22 +194,15 @@ KERNEL(norm_grad_weights, NormArguments) {
     if (job->fresh)
         zero(a->sums, 2 * (ptrdiff_t)a->row);
     NormArguments plain = *a;
-    plain.epilogue = (Epilogue){0};
     plain.dy = a->y ? a->y : a->dy;
     EACH_BLOCK(block, a, job) {
         if (a->epilogue.clamps) {
-            norm_block(SUM_CLAMPED, a, job, block);
-            continue;
+            norm_block(SUM, MAP_CLIP, a, job, block);
+        } else if (!activated_block(SUM, a, job, block)) {
+            if (a->y)
+                undo_activation(*a, job, block);
+            norm_block(SUM, MAP_NONE, &plain, job, block);
         }
-        if (a->y) {
-            float *y = a->y + block.start;
-            ptrdiff_t count = block.stop - block.start;
-            norm_block(NORMALISE, &plain, job, block);
-            if (a->from_output)
-                activate(&a->epilogue, job, y, count);
-            map_values(a->epilogue.activation, y, a->dy + block.start, y, count, job->forecast);
-        }
-        norm_block(SUM, &plain, job, block);
     }
 }
 

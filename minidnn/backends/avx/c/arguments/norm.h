@@ -27,9 +27,9 @@ typedef struct {
     const float *x, *dy, *factors;
     float *y, *sums;
     Epilogue epilogue;
-    int from_output; // Whether the activation's gradient wants its output.
-    ptrdiff_t size;
-    ptrdiff_t period; // After this many floats, a strip of vectors meets the same channels.
+    int from_output;       // Whether the activation's gradient wants its output.
+    ptrdiff_t size, first; // x is `first` floats into a sample.
+    ptrdiff_t period;      // After this many floats, a strip of vectors meets the same channels.
     int channels, row;
 } NormArguments;
 
