@@ -1,0 +1,43 @@
+"""Export to plain C.
+
+`inference` gives a network's ops with constant weights, and `fusion` joins them. `floats` turns
+each into a `calls.Call` of a kernel in `kernels/`. `arena` places the temporaries, and `source`
+and `header` write the two files.
+"""
+
+from __future__ import annotations
+
+import os
+
+from minidnn.errors import ArgumentError, ModelFileError
+from minidnn.interop.c import floats, header, source
+from minidnn.interop.c.calls import UnsupportedError
+from minidnn.network import Network
+from minidnn.serialization import atomic_write, check_writable
+from minidnn.serialization.files import file_name
+
+__all__ = ["to_c"]
+
+
+def to_c(net: Network, path: str | os.PathLike[str]) -> None:
+    """Write what `net.predict` computes for one sample, as `name.c` and `name.h` beside it.
+
+    The header declares `void name_run(const float *input, float *output, void *arena)`, and
+    gives the three sizes and the class names. The code is C99 that also builds as C++. It needs
+    only libm, and has no heap and no mutable globals.
+
+    A network with custom layers, or in float64, raises `ModelFileError` before any file is written.
+    """
+    if not isinstance(net, Network):
+        raise ArgumentError(f"to_c: expected a network, got {type(net).__name__}")
+    names = header.Names.of(file_name(path))
+    check_writable(names.source_path)
+    check_writable(names.header_path)
+    try:
+        library = floats.library(net)
+    except UnsupportedError as error:
+        raise ModelFileError(f"{names.source_path}: {error}") from None
+    code, arena_bytes = source.text(names, library)
+    declarations = header.text(names, net, library, arena_bytes)
+    atomic_write(names.source_path, os.fsencode(code))
+    atomic_write(names.header_path, declarations.encode())
