@@ -14,6 +14,7 @@ from minidnn.backends.avx.fused import Fused
 from minidnn.backends.avx.geometry import Frame, Reaches
 from minidnn.backends.avx.normalization import sum_channels
 from minidnn.backends.avx.tuning import Tuning
+from minidnn.backends.avx.winograd import Tiling
 from minidnn.buffers import Array, Buffer, Shape, row_major_strides
 
 
@@ -61,20 +62,27 @@ class Filters(NamedTuple):
 # ---- Choosing
 
 
-def choose(filters: Filters, x: Buffer, y: Buffer, window: ops.Window, tuning: Tuning) -> str:
-    """The fastest kernel from `x` to `y`. Its weight gradient's has the same name and "_grad"."""
-    if filters.depthwise:
-        return "depthwise"
-    plain = filters.groups == 1 and window[:2] == ops.Window()[:2]
-    sizes = filters.kernel, y.shape[1:4], filters.depth, filters.columns
-    return "winograd" if plain and winograd.pays(*sizes, tuning) else "conv"
+def _tiling(op: ops.Conv | ops.ConvGradData | ops.ConvGradWeights, tuning: Tuning) -> Tiling | None:
+    """Winograd's, where that is faster than the direct kernels."""
+    if op.groups > 1 or op.window[:2] != ops.Window()[:2]:
+        return None
+    kernel = (op.dweights if isinstance(op, ops.ConvGradWeights) else op.weights).shape[:3]
+    if isinstance(op, ops.ConvGradData):
+        (reaches,) = geometry.backward_reaches(op.dx.shape[1:4], kernel, op.window)
+        tiling = Tiling.of(op.dy, op.dx, reaches)
+    else:
+        y = op.y if isinstance(op, ops.Conv) else op.dy
+        tiling = Tiling.of(op.x, y, geometry.forward_reaches(y.shape[1:4], kernel, op.window))
+    return tiling if tiling and tiling.pays(tuning) else None
 
 
 def pools_in_registers(conv: ops.Conv, pool: ops.Pool, tuning: Tuning) -> bool:
     if pool.reducer != "max" or pool.x.shape != conv.y.shape:
         return False
-    kernel = choose(Filters.of(conv.weights, conv.groups), conv.x, conv.y, conv.window, tuning)
-    return kernel == "conv" and geometry.small_windows(pool.tables) is not None
+    if tiling := _tiling(conv, tuning):
+        return tiling.can_pool(pool)
+    is_depthwise = Filters.of(conv.weights, conv.groups).depthwise
+    return not is_depthwise and geometry.small_windows(pool.tables) is not None
 
 
 def _choose_pooled(filters: Filters, origins: Array, lanes: int) -> str:
@@ -114,14 +122,13 @@ def convolve(emitter: Emitter, fused: Fused, fast: bool) -> None:
     else:
         x, y = op.dy, op.dx
         phases = geometry.backward_reaches(y.shape[1:4], filters.kernel, op.window)
-    kernel = choose(filters, x, y, op.window, emitter.tuning) if fast else filters.direct_kernel
 
     frame = Frame.around(x.shape[1:], phases, filters.slack(emitter.lanes))
     for reaches in phases:  # Several only with a stride, which only the direct kernels take.
         fields = {"bias": bias, "y": fused.y, "epilogue": fused.epilogue.fields()}
         fields["packed"] = _pack(emitter, op.weights, filters, reaches, scale)
-        if kernel == "winograd":
-            winograd.convolve(emitter, x, y.shape[1:], reaches, fields)
+        if fast and (tiling := _tiling(op, emitter.tuning)):
+            winograd.convolve(emitter, tiling, fused.pool, {**fields, "x": x})
         else:
             fields["x"] = frame.fill(emitter, x)
             _multiply(emitter, filters, frame, reaches, y.shape[1:], fused.pool, fields)
@@ -165,13 +172,12 @@ def _multiply(
 
 def weight_gradient(emitter: Emitter, op: ops.ConvGradWeights, fast: bool) -> None:
     filters, tuning = Filters.of(op.dweights, op.groups), emitter.tuning
-    kernel = choose(filters, op.x, op.dy, op.window, tuning) if fast else filters.direct_kernel
     whole = sums_whole_batch(emitter, op.dweights, math.prod(op.dy.shape[1:4]))
 
     reaches = geometry.forward_reaches(op.dy.shape[1:4], filters.kernel, op.window)
     partial = emitter.partial(op.dweights, whole)
-    if kernel == "winograd":
-        winograd.weight_gradient(emitter, op, reaches, partial, whole)
+    if fast and (tiling := _tiling(op, tuning)):
+        winograd.weight_gradient(emitter, op, tiling, partial, whole)
     else:
         _sum_products(emitter, op, filters, reaches, partial, whole)
     emitter.add_up(partial, op.dweights)

@@ -13,7 +13,7 @@ class Cycles:
 
     # For each vector.
     multiply_add, product_row = 0.5, 2
-    winograd_plane, winograd_in, winograd_out, winograd_pack = 1.5, 100, 70, 3
+    winograd_in, winograd_out, winograd_pack, winograd_tile = 3, 3.5, 4, 40
     sliding, pad, pool, dropout, sum_copies = 3, 2, 4, 5, 3
     linear_map, curved_map = 2, 15
     resample, draw = 1.5, 20
@@ -52,9 +52,18 @@ class Tuning:
     winograd_inputs: int = 8
     winograd_tiles: int = 4
     winograd_margin: float = 1.15
-    # Tiles transformed at once. The gradient sums over them, so it wants more.
-    winograd_block: int = 18
-    winograd_grad_block: int = 64
+    # Tiles transformed at once. The gradient sums over them, so it wants more: so many planes.
+    winograd_block: int = 24
+    narrow_winograd_block: int = 32
+    winograd_grad_cells: int = 36 * 64
+    # Larger filters are transformed at each use, a chunk of channels at a time (for few tiles, and
+    # for many). That wants many tiles, but their transformed inputs are limited too.
+    transformed_elements: int = 1 << 18
+    winograd_chunks: tuple[int, int] = (32, 64)
+    tiles_per_transform: int = 32
+    large_block: int = 48
+    large_block_elements: int = 1 << 19
+    cold_bytes: int = 384 << 10  # Larger pictures are prefetched a tile at a time.
     # Quads serve up to this many input channels, this many windows at a time.
     quad_inputs: int = 3
     quad_block: int = 128

@@ -1,4 +1,4 @@
-"""Setting up Winograd convolution: 6x6 tiles give 4x4 outputs of a 3x3 kernel, or 2x2 of a 5x5."""
+"""Setting up Winograd convolution, which computes tiles of 4x4 outputs with fewer products."""
 
 from __future__ import annotations
 
@@ -9,101 +9,167 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.backends.avx import geometry
-from minidnn.backends.avx.calls import Emitter, divide_up, round_up, scratch, temporary
-from minidnn.backends.avx.geometry import Frame, Reaches
+from minidnn.backends.avx.calls import Emitter, divide_up, scratch, temporary
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Shape
 
-SPAN, PLANES = 6, 36
-# As in winograd.h.
-PLANE_GAP, CHANNEL_BLOCK = 16, 16
+# As in the C files.
+SIDE, PLANE_GAP, LINE, MAX_PLANES = 4, 16, 16, 64
+SPANS = {1: 1, 2: 6, 3: 6, 4: 8, 5: 8}  # By the number of taps.
 
 
-def _cycles(tiles: int, inputs: int, columns: int, tuning: Tuning) -> float:
-    ins, outs, cost = (
-        divide_up(inputs, tuning.lanes),
-        divide_up(columns, tuning.lanes),
-        tuning.cycles,
-    )
-    products = PLANES * outs * (inputs * cost.multiply_add + cost.winograd_plane)
-    return tiles * (products + cost.winograd_in * ins + cost.winograd_out * outs)
+class Tiling(NamedTuple):
+    """A convolution with stride 1 over a few pictures a sample. Shapes are (height, width)."""
 
+    kernel: Shape
+    before: Shape
+    source: Shape
+    target: Shape
+    images: int
+    inputs: int
+    columns: int
 
-def pays(kernel: Shape, outputs: Shape, inputs: int, columns: int, tuning: Tuning) -> bool:
-    """By a model of their cycles. It ignores the batch, so that results do not vary with it."""
-    if kernel not in ((1, 3, 3), (1, 5, 5)) or inputs < tuning.winograd_inputs:
-        return False
-    size = SPAN + 1 - kernel[1]
-    tiles = outputs[0] * divide_up(outputs[1], size) * divide_up(outputs[2], size)
-    products = math.prod(outputs) * math.prod(kernel) * inputs * divide_up(columns, tuning.lanes)
-    ours = tuning.winograd_margin * _cycles(tiles, inputs, columns, tuning)
-    return tiles >= tuning.winograd_tiles and ours < products * tuning.cycles.multiply_add
+    @staticmethod
+    def of(x: Buffer, y: Buffer, reaches: geometry.Reaches) -> Tiling | None:
+        """None unless the kernels can do it: among other things, every window must read x."""
+        kernel = tuple(reach.taps.size for reach in reaches)
+        if kernel[0] > 1 or kernel[2] == 1 or not {*kernel} <= {*SPANS} or x.shape[1] != y.shape[1]:
+            return None
+        for (_, origins, _, shifts, _), length in zip(reaches, x.shape[1:], strict=False):
+            if origins[0] + shifts[-1] < 0 or origins[-1] >= length:
+                return None
+        before = tuple(-int(reach.origins[0]) for reach in reaches[1:])
+        sizes = x.shape[2:4], y.shape[2:4], x.shape[1], x.shape[4], y.shape[4]
+        return Tiling(kernel[1:], before, *sizes)
 
+    @property
+    def spans(self) -> Shape:
+        span = SPANS[max(self.kernel)]
+        return (span if self.kernel[0] > 1 else 1, span)
 
-class _Tiling(NamedTuple):
-    fields: dict[str, Any]
-    cycles: float
-    panels: int
+    @property
+    def planes(self) -> int:
+        return math.prod(self.spans)
 
+    @property
+    def grid(self) -> Shape:
+        """Tiles down and across."""
+        sides = (min(span, SIDE) for span in self.spans)
+        return tuple(map(divide_up, self.target, sides))
 
-def _tile(emitter: Emitter, x: Buffer, outputs: Shape, reaches: Reaches) -> _Tiling:
-    lanes, inputs, columns, kernel = emitter.lanes, x.shape[-1], outputs[-1], reaches[1].taps.size
-    size = SPAN + 1 - kernel
-    tiles = [reaches[0]]
-    tiles += [
-        reach.at(slice(None, None, size))._replace(shifts=np.arange(SPAN)) for reach in reaches[1:]
-    ]
-    valid = [
-        np.minimum(length - reach.positions, size)
-        for length, reach in zip(outputs, tiles, strict=False)
-    ]
-    frame = Frame.around(x.shape[1:], [tiles], slack=lanes if inputs % lanes else 0)
-    origins, outs = frame.origins(tiles), geometry.positions(tiles, outputs)
-    extents = geometry.product(valid, [0, 256, 1])
-    fields = {
-        "x": frame.fill(emitter, x),
-        "rows": geometry.rows(emitter, origins, frame.size, outs, math.prod(outputs), extents),
-        "kernel": kernel,
-        "inputs": inputs,
-        "columns": columns,
-        "in_width": frame.shape[2],
-        "out_width": outputs[2],
-    }
-    cycles = _cycles(origins.size, inputs, columns, emitter.tuning)
-    return _Tiling(fields, cycles, divide_up(columns, 2 * lanes))
+    @property
+    def tiles(self) -> int:
+        return self.images * math.prod(self.grid)
 
+    def is_large(self, tuning: Tuning) -> bool:
+        """Then transforming the filters at each use beats fetching them transformed."""
+        return self.planes * self.inputs * self.columns > tuning.transformed_elements
 
-def _scratch(lanes: int, inputs: int, tiles: int, gradient_tiles: int, product_rows: int) -> Buffer:
-    planes = tiles * round_up(inputs, lanes) + gradient_tiles * 2 * lanes + 2 * PLANE_GAP
-    return scratch(PLANES * planes + product_rows * (PLANES * 2 * lanes + PLANE_GAP))
+    def is_cold(self, tuning: Tuning) -> bool:
+        elements = math.prod(self.source) * self.inputs + math.prod(self.target) * self.columns
+        return self.is_large(tuning) or 4 * self.images * elements > tuning.cold_bytes
+
+    def cycles(self, tuning: Tuning) -> float:
+        ins, outs = divide_up(self.inputs, tuning.lanes), divide_up(self.columns, tuning.lanes)
+        cost = tuning.cycles
+        products = outs * (self.inputs * cost.multiply_add + cost.winograd_out)
+        return self.tiles * (self.planes * (products + ins * cost.winograd_in) + cost.winograd_tile)
+
+    def pays(self, tuning: Tuning) -> bool:
+        """By a model of their cycles. It ignores the batch, so that results do not vary with it."""
+        products = self.images * math.prod(self.target) * math.prod(self.kernel) * self.inputs
+        direct = products * divide_up(self.columns, tuning.lanes) * tuning.cycles.multiply_add
+        saves = tuning.winograd_margin * self.cycles(tuning) < direct
+        has_tiles = self.tiles >= tuning.winograd_tiles or self.is_large(tuning)
+        return saves and has_tiles and self.inputs >= tuning.winograd_inputs
+
+    def can_pool(self, pool: ops.Pool) -> bool:
+        """Whether its windows are neighbouring pairs along each axis that has tiles."""
+        windows, sides = geometry.small_windows(pool.tables), (min(self.kernel[0], 2), 2)
+        if windows is None or self.images > 1:
+            return False
+        strides = (self.target[1], 1)
+        corners = geometry.product(
+            [np.arange(count) * side for count, side in zip(pool.y.shape[2:], sides, strict=False)],
+            strides,
+        )
+        cells = geometry.product([*map(np.arange, sides)], strides)
+        return np.array_equal(windows, corners[:, None] + cells)
+
+    def fields(self, tuning: Tuning, **settings: int) -> dict[str, Any]:
+        """The C struct."""
+        pairs = {"kernel": self.kernel, "spans": self.spans, "before": self.before}
+        pairs |= {"in": self.source, "out": self.target, "tiles": self.grid}
+        sizes = {"images": self.images, "inputs": self.inputs, "columns": self.columns}
+        settings["is_cold"] = self.is_cold(tuning)
+        return {**{name: list(pair) for name, pair in pairs.items()}, **sizes, **settings}
+
+    def planes_size(self, each: int) -> int:
+        return self.planes * (each + PLANE_GAP)
+
+    def operands_size(self, block: int, product_rows: int, lanes: int) -> int:
+        """The floats of a block's transformed inputs, and of one panel's products."""
+        inputs = divide_up(self.inputs, LINE) * self.planes_size(block * LINE)
+        return inputs + 2 * product_rows * (MAX_PLANES * lanes + PLANE_GAP)
 
 
 def convolve(
-    emitter: Emitter, x: Buffer, outputs: Shape, reaches: Reaches, fields: dict[str, Any]
+    emitter: Emitter, tiling: Tiling, pool: ops.Pool | None, fields: dict[str, Any]
 ) -> None:
-    tiling = _tile(emitter, x, outputs, reaches)
-    transformed = temporary(tiling.panels * PLANES * (x.shape[-1] * 2 * emitter.lanes + PLANE_GAP))
-    sizes = {name: tiling.fields[name] for name in ("kernel", "inputs", "columns")}
-    pack = {**sizes, "packed": fields["packed"], "transformed": transformed}
+    """`fields` has the arrays and the epilogue."""
+    tuning, lanes = emitter.tuning, emitter.lanes
+    if pool:
+        fields.update(indices=pool.indices, unpooled_width=tiling.target[1])
+        height, width = pool.y.shape[2:4]
+        tiling = tiling._replace(target=(height * min(tiling.kernel[0], 2), 2 * width))
+    panels, cycles = divide_up(tiling.columns, 2 * lanes), tiling.cycles(tuning)
+    whole = False
+    if tiling.is_large(tuning):
+        whole = emitter.batch > 1 and tiling.tiles * emitter.group_size < tuning.tiles_per_transform
+        tiles = tiling.tiles * (emitter.batch if whole else emitter.group_size)
+        fitting = tuning.large_block_elements // (tiling.planes * tiling.inputs)
+        block = min(tiles, max(fitting, tuning.winograd_block), tuning.large_block)
+        chunk = tuning.winograd_chunks[block > tuning.winograd_block]
+        panel_parts = max(panels * lanes // 32, min(panels, 2))
+        row_parts = max(tiles // tuning.tiles_per_transform, 1)
+        extra = tiling.planes_size(chunk * 2 * lanes)
+        cycles += emitter.cycles.winograd_pack * tiling.planes * tiling.inputs * 2 * panels / block
+    else:
+        block = tuning.winograd_block if tiling.columns > lanes else tuning.narrow_winograd_block
+        chunk, extra = tiling.inputs, 0
+        row_parts = max(tiling.tiles // tuning.tiles_per_part, 1)
+        panel_parts = 1 if row_parts > 1 else min(panels, 2)
+        fields["transformed"] = _transform(emitter, tiling, fields["packed"], panels)
+    fields["tiling"] = tiling.fields(tuning, block=block, chunk=chunk, panel_parts=panel_parts)
+    fields["scratch"] = scratch(tiling.operands_size(block, block, lanes) + extra)
+    how = {"cycles": cycles, "parts": row_parts * panel_parts, "whole": whole}
+    emitter.call("winograd", "Winograd", "y indices", fields, **how)
+
+
+def _transform(emitter: Emitter, tiling: Tiling, packed: Buffer, panels: int) -> Buffer:
+    transformed = temporary(panels * tiling.planes_size(tiling.inputs * 2 * emitter.lanes))
+    # Without the pictures' sizes, so that programs share the result whether or not they pool.
+    sizes = tiling._replace(source=(0, 0), target=(0, 0)).fields(
+        emitter.tuning, chunk=tiling.inputs
+    )
+    fields = {"packed": packed, "transformed": transformed, "tiling": sizes}
     cycles = emitter.cycles.winograd_pack * emitter.vectors(transformed)
     emitter.call(
-        "winograd_pack", "WinogradPack", "transformed", pack, cycles=cycles, parts=tiling.panels
+        "winograd_pack", "WinogradPack", "transformed", fields, cycles=cycles, parts=panels
     )
-
-    block = emitter.tuning.winograd_block
-    space = _scratch(emitter.lanes, x.shape[-1], block, 0, block)
-    fields.update(tiling.fields, transformed=transformed, scratch=space, block=block)
-    parts = max(tiling.fields["rows"]["per_sample"] // emitter.tuning.tiles_per_part, tiling.panels)
-    emitter.call("winograd", "Winograd", "y", fields, cycles=tiling.cycles, parts=parts)
+    return transformed
 
 
 def weight_gradient(
-    emitter: Emitter, op: ops.ConvGradWeights, reaches: Reaches, dweights: Buffer, whole: bool
+    emitter: Emitter, op: ops.ConvGradWeights, tiling: Tiling, dweights: Buffer, whole: bool
 ) -> None:
-    tiling = _tile(emitter, op.x, op.dy.shape[1:], reaches)
-    block = emitter.tuning.winograd_grad_block
-    space = _scratch(emitter.lanes, op.x.shape[-1], block, block, CHANNEL_BLOCK)
-    fields = {**tiling.fields, "dy": op.dy, "dweights": dweights, "scratch": space, "block": block}
-    # Every part transforms all of x, so parts are few.
-    how = {"cycles": tiling.cycles, "parts": divide_up(tiling.panels, 2), "whole": whole}
-    emitter.call("winograd_grad", "WinogradGrad", "dweights", fields, **how)
+    tuning, lanes = emitter.tuning, emitter.lanes
+    tiles = tiling.tiles * (emitter.batch if whole else emitter.group_size)
+    block = min(tiles, tuning.winograd_grad_cells // tiling.planes)
+    size = tiling.operands_size(block, LINE, lanes) + tiling.planes_size(block * 2 * lanes)
+    # Each part transforms its own inputs and gradients, so parts are large.
+    panel_parts, channel_parts = divide_up(tiling.columns, 64), divide_up(tiling.inputs, 128)
+    fields = {"x": op.x, "dy": op.dy, "dweights": dweights, "scratch": scratch(size)}
+    settings = tiling.fields(tuning, block=block, panel_parts=panel_parts)
+    how = {"cycles": tiling.cycles(tuning), "parts": panel_parts * channel_parts, "whole": whole}
+    emitter.call("winograd_grad", "WinogradGrad", "dweights", {**fields, "tiling": settings}, **how)

@@ -74,21 +74,11 @@ INLINE void store_tile(int rows, int vectors, Tile tile, const ConvArguments *a,
 INLINE void store_pooled(int rows, int vectors, int cells, Tile tile, const ConvArguments *a,
                          ptrdiff_t row, const Panel *panel) {
     UNROLL for (int r = 0; r < rows; r += cells) UNROLL for (int v = 0; v < vectors; v++) {
-        ptrdiff_t at = panel->at + a->rows.out[row + r] + v * LANES;
-        int lanes = lanes_of(v, vectors, panel->width);
-        vec best = tile[r][v];
-        if (a->indices) {
-            const int *positions = a->rows.extra + row + r;
-            ivec winner = splat_int(positions[0]);
-            UNROLL for (int tap = 1; tap < cells; tap++)
-                challenge(&best, &winner, tile[r + tap][v], positions[tap]);
-            store_indices(a->indices + at, winner, lanes);
-        } else {
-            UNROLL for (int tap = 1; tap < cells; tap++) best = larger(best, tile[r + tap][v]);
-        }
-        if (a->epilogue.clamps)
-            best = within(best, a->epilogue.low, a->epilogue.high);
-        store_part(a->y + at, best, lanes);
+        vec window[QUADS];
+        UNROLL for (int cell = 0; cell < cells; cell++) window[cell] = tile[r + cell][v];
+        store_maximum(cells, window, a->rows.extra + row + r, &a->epilogue, a->y, a->indices,
+                      panel->at + a->rows.out[row + r] + v * LANES,
+                      lanes_of(v, vectors, panel->width));
     }
 }
 
@@ -115,7 +105,8 @@ INLINE void sum_tile(int rows, int vectors, ConvKind kind, Tile tile, const Conv
         multiply_depthwise(rows, vectors, tile, a, a->rows.in + row, panel);
     } else {
         multiply(rows, vectors, tile, panel->x, a->rows.in + row, a->steps, a->depth, panel->packed,
-                 vectors * LANES);
+                 vectors * LANES,
+                 claim_fetches(panel->forecast, a->depth * FETCH_BYTES, panel->packed));
     }
 }
 
@@ -124,7 +115,6 @@ INLINE void plain_tiles(int vectors, ConvKind kind, const ConvArguments *a, cons
     int rows = full_height(vectors), uneven = kind == DEPTHWISE ? rows : 2 * rows;
     for (; stop - row >= uneven || stop - row == rows; row += rows) {
         Tile tile;
-        fetch_ahead(panel->forecast, a->depth * rows * vectors);
         sum_tile(rows, vectors, kind, tile, a, panel, row);
         store_tile(rows, vectors, tile, a, a->rows.out + row, panel->at, panel->width);
     }

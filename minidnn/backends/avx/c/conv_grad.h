@@ -16,10 +16,6 @@ typedef struct {
     Forecast *forecast;
 } GradBlock;
 
-INLINE void accumulate(float *to, vec v, int lanes, bool fresh) {
-    store_part(to, fresh ? v : v + load_part(to, lanes), lanes);
-}
-
 OUTLINED void accumulate_low_tile(int rows, Tile tile, float *to, ptrdiff_t stride, int width,
                                   bool fresh) {
     for (int r = 0; r < rows; r++, to += stride)
@@ -45,7 +41,8 @@ INLINE void grad_tile(int rows, int vectors, const GradBlock *block, ptrdiff_t k
     EACH_CELL(r, v)
         tile[r][v] = splat(0);
     multiply(rows, vectors, tile, block->x, block->steps + k, block->origins, block->pixels,
-             block->dy, block->dy_stride);
+             block->dy, block->dy_stride,
+             claim_fetches(block->forecast, block->pixels * FETCH_BYTES, block->dy));
     accumulate_tile(rows, vectors, tile, block->dweights + k * block->channels, block->channels,
                     block->width, block->fresh);
 }
@@ -88,7 +85,6 @@ INLINE void grad_panel(bool depthwise, GradBlock block, Range taps) {
     }
     for (ptrdiff_t k = taps.start, rows; k < taps.stop; k += rows) {
         rows = tile_rows(taps.stop - k, vectors);
-        fetch_ahead(block.forecast, block.pixels * rows * vectors);
         if (depthwise) {
             depthwise_grad_taps(rows, block, k);
         } else if (rows < full_height(vectors)) {

@@ -19,7 +19,7 @@
     }                                                                                              \
     INLINE void name##_body(const Type *a, __attribute__((unused)) const Job *job)
 
-#define EACH_OF(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define EACH_OF(i, count) UNROLL for (int i = 0, i##_stop = (count); i < i##_stop; i++)
 
 typedef struct {
     ptrdiff_t start, stop;
@@ -37,19 +37,6 @@ INLINE void prefetch_pages_ahead(const real *at, uintptr_t pages) {
     __builtin_prefetch((const void *)((uintptr_t)at + pages * 4096));
 }
 INLINE void prefetch_ahead(const real *at) { prefetch_pages_ahead(at, 1); }
-
-// Fetches as much of the forecast as memory can deliver during `products` multiply-adds of vectors.
-INLINE void fetch_ahead(Forecast *forecast, ptrdiff_t products) {
-    enum { LINE = 64, BURST = 4, PRODUCTS_PER_BURST = 64, MOST_BURSTS = 12 };
-    Span *span = forecast->next;
-    if (span == forecast->stop)
-        return;
-    uintptr_t at = span->next;
-    for (ptrdiff_t bursts = least(products / PRODUCTS_PER_BURST + 1, MOST_BURSTS); bursts; bursts--)
-        UNROLL for (int i = 0; i < BURST; i++, at += LINE) __builtin_prefetch((void *)at, 0, 2);
-    span->next = at;
-    forecast->next += at >= span->stop;
-}
 
 enum { CACHE_LINE = 64 };
 

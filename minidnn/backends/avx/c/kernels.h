@@ -31,6 +31,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "strided.h"
 #include "updates.h"
 #include "winograd.h"
+#include "winograd_grad.h"
 #if LANES >= 8 // Narrower sets have no shuffle within vectors.
 #include "quads.h"
 #endif

@@ -159,6 +159,27 @@ INLINE void store_part(real *to, vec v, ptrdiff_t count) {
         store_few(to, v, (int)count);
 }
 
+// The first lanes, from none to all, for many loads that then need no branch.
+#if defined(USE_AVX512)
+typedef __mmask16 LaneMask;
+INLINE LaneMask first_lanes(int count) { return (LaneMask)((1 << count) - 1); }
+INLINE vec load_masked(const real *from, LaneMask mask) {
+    return _mm512_maskz_loadu_ps(mask, from);
+}
+#elif defined(USE_AVX2)
+typedef ivec LaneMask;
+INLINE LaneMask first_lanes(int count) { return lane_numbers() < count; }
+INLINE vec load_masked(const real *from, LaneMask mask) {
+    return _mm256_maskload_ps(from, (__m256i)mask);
+}
+#else
+typedef int LaneMask;
+INLINE LaneMask first_lanes(int count) { return count; }
+INLINE vec load_masked(const real *from, LaneMask mask) {
+    return mask ? load_part(from, mask) : splat(0);
+}
+#endif
+
 #ifdef USE_DOUBLE
 INLINE ivec load_indices(const int *from, int count) {
     return (ivec){from[0], count > 1 ? from[1] : 0};

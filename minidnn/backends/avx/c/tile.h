@@ -7,11 +7,14 @@
 enum { PANEL = 2 * LANES, MAX_ROWS = COMPACT ? 4 : 8 };
 enum { WIDE_ROWS = REGISTERS == 32 || COMPACT ? MAX_ROWS : 6 }; // Of a tile with two vectors.
 
+enum { FETCH_BYTES = 32 }; // Of the forecast, in each step of a product.
+
 typedef vec Tile[MAX_ROWS][2];
 
 INLINE int panel_vectors(ptrdiff_t columns_left) { return columns_left > LANES ? 2 : 1; }
 
-INLINE int full_height(int vectors) { return vectors == 2 ? WIDE_ROWS : MAX_ROWS; }
+#define FULL_HEIGHT(vectors) (vectors == 2 ? (int)WIDE_ROWS : MAX_ROWS)
+INLINE int full_height(int vectors) { return FULL_HEIGHT(vectors); }
 
 // The height of the next tile. The last two share what is left, since a flat tile cannot hide
 // the latency of its multiply-adds.
@@ -20,26 +23,28 @@ INLINE int tile_rows(ptrdiff_t left, int vectors) {
     return (int)(left >= 2 * most ? most : left > most ? (left + 1) / 2 : left);
 }
 
-#define TILE_CASE(function, height, vectors, ...)                                                  \
+#define TILE_CASE(function, height, most, vectors, ...)                                            \
     case height:                                                                                   \
-        if (height <= MAX_ROWS && vectors == 1)                                                    \
+        if (height <= most(1) && vectors == 1)                                                     \
             function(height, 1, __VA_ARGS__);                                                      \
-        else if (height <= WIDE_ROWS)                                                              \
+        else if (height <= most(2))                                                                \
             function(height, 2, __VA_ARGS__);                                                      \
-        break
+        break;
+#define FOUR_TILE_CASES(function, below, ...)                                                      \
+    TILE_CASE(function, below + 1, __VA_ARGS__)                                                    \
+    TILE_CASE(function, below + 2, __VA_ARGS__)                                                    \
+    TILE_CASE(function, below + 3, __VA_ARGS__)                                                    \
+    TILE_CASE(function, below + 4, __VA_ARGS__)
 
-// Calls an inlined function with its tile's size as constants.
-#define WITH_TILE(function, rows, vectors, ...)                                                    \
+// Calls an inlined function with its tile's size as constants. most(vectors) limits the height.
+#define WITH_TILE_UP_TO(most, function, rows, vectors, ...)                                        \
     switch (rows) {                                                                                \
-        TILE_CASE(function, 1, vectors, __VA_ARGS__);                                              \
-        TILE_CASE(function, 2, vectors, __VA_ARGS__);                                              \
-        TILE_CASE(function, 3, vectors, __VA_ARGS__);                                              \
-        TILE_CASE(function, 4, vectors, __VA_ARGS__);                                              \
-        TILE_CASE(function, 5, vectors, __VA_ARGS__);                                              \
-        TILE_CASE(function, 6, vectors, __VA_ARGS__);                                              \
-        TILE_CASE(function, 7, vectors, __VA_ARGS__);                                              \
-        TILE_CASE(function, 8, vectors, __VA_ARGS__);                                              \
+        FOUR_TILE_CASES(function, 0, most, vectors, __VA_ARGS__)                                   \
+        FOUR_TILE_CASES(function, 4, most, vectors, __VA_ARGS__)                                   \
+        FOUR_TILE_CASES(function, 8, most, vectors, __VA_ARGS__)                                   \
+        FOUR_TILE_CASES(function, 12, most, vectors, __VA_ARGS__)                                  \
     }
+#define WITH_TILE(...) WITH_TILE_UP_TO(FULL_HEIGHT, __VA_ARGS__)
 
 #define EACH_CELL(r, v)                                                                            \
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
@@ -66,11 +71,14 @@ INLINE void multiply_step(int rows, int vectors, Tile tile, const float *const f
 // tile[r] += the sum over k of x[origins[r] + steps[k]] * b[k]. A convolution passes pixels as
 // origins and taps as steps; its weight gradient passes them the other way round.
 INLINE void multiply(int rows, int vectors, Tile tile, const float *x, const int *origins,
-                     const int *steps, int depth, const float *b, ptrdiff_t b_stride) {
+                     const int *steps, int depth, const float *b, ptrdiff_t b_stride,
+                     const char *ahead) {
     const float *from[MAX_ROWS];
     UNROLL for (int r = 0; r < rows; r++) from[r] = x + origins[r];
-    for (const int *step = steps; step < steps + depth; step++, b += b_stride)
+    for (const int *step = steps; step < steps + depth; step++, b += b_stride) {
+        fetch(&ahead, FETCH_BYTES);
         multiply_step(rows, vectors, tile, from, *step, b);
+    }
 }
 
 INLINE void multiply_into_copy(int rows, int vectors, Tile copied, const vec start[2],
@@ -79,7 +87,7 @@ INLINE void multiply_into_copy(int rows, int vectors, Tile copied, const vec sta
     Tile tile;
     EACH_CELL(r, v)
         tile[r][v] = start[v];
-    multiply(rows, vectors, tile, x, origins, steps, depth, b, b_stride);
+    multiply(rows, vectors, tile, x, origins, steps, depth, b, b_stride, (const char *)b);
     copy_tile(rows, vectors, tile, copied);
 }
 
@@ -89,6 +97,26 @@ OUTLINED void multiply_low(int rows, int vectors, Tile tile, const vec start[2],
                            ptrdiff_t b_stride) {
     WITH_TILE(multiply_into_copy, rows, vectors, tile, start, x, origins, steps, depth, b,
               b_stride);
+}
+
+INLINE void accumulate(float *to, vec v, int lanes, bool fresh) {
+    store_part(to, fresh ? v : v + load_part(to, lanes), lanes);
+}
+
+// Stores at offset `at` the largest of a pool's cells, and its position if there are `indices`.
+INLINE void store_maximum(int count, const vec *cells, const int *positions,
+                          const Epilogue *epilogue, float *y, int *indices, ptrdiff_t at,
+                          int lanes) {
+    vec best = cells[0];
+    if (indices) {
+        ivec winner = splat_int(positions[0]);
+        UNROLL for (int i = 1; i < count; i++) challenge(&best, &winner, cells[i], positions[i]);
+        store_indices(indices + at, winner, lanes);
+    } else {
+        UNROLL for (int i = 1; i < count; i++) best = larger(best, cells[i]);
+    }
+    store_part(y + at, epilogue->clamps ? within(best, epilogue->low, epilogue->high) : best,
+               lanes);
 }
 
 // Which samples' rows a table lists at once, and how many rows that is.

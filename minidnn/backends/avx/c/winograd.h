@@ -1,271 +1,269 @@
-// 3x3 and 5x5 convolution as 36 small matrix products. Inputs may be read a vector past their end.
+// Convolution with stride 1 and up to five taps a side, in tiles of 4x4 outputs.
 #pragma once
 
-#include "conv_grad.h"
-#include "winograd_transforms.h"
-#include "arguments/winograd.h"
+#include "winograd_planes.h"
 
-// Keeps the planes of an array out of each other's cache sets.
-enum { PLANE_GAP = 16 };
-// Products are stored as (row, plane, panel), so that a transform finds them at fixed offsets.
-enum { PRODUCT_ROW = PLANES * PANEL + PLANE_GAP };
-
-INLINE int valid_height(int extra) { return extra >> 8; }
-INLINE int valid_width(int extra) { return extra & 255; }
-INLINE ptrdiff_t filter_plane(ptrdiff_t inputs) { return inputs * PANEL + PLANE_GAP; }
-
-INLINE void transform_filters(int kernel, const WinogradPackArguments *a, const Job *job) {
-    Range own = share(job, divide_up(a->columns, PANEL), 1);
-    for (ptrdiff_t panel = own.start; panel < own.stop; panel++) {
-        ptrdiff_t tap = (ptrdiff_t)a->inputs * panel_vectors(a->columns - panel * PANEL) * LANES;
-        const float *from = a->packed + panel * kernel * kernel * a->inputs * PANEL;
-        float *to = a->transformed + panel * PLANES * filter_plane(a->inputs);
-        for (ptrdiff_t at = 0; at < tap; at += LANES) {
-            Square taps;
-            EACH_SQUARE(kernel, i, j)
-                taps[i][j] = load(from + (i * kernel + j) * tap + at);
-            evaluate_square(kernel, true, taps, to + at, filter_plane(a->inputs));
-        }
-    }
+INLINE ptrdiff_t filter_plane(const Tiling *t, int vectors) {
+    return least(t->chunk, t->inputs) * vectors * LANES + PLANE_GAP;
 }
 
+// The taps of one vector of filters, for the first input.
+INLINE Grid packed_taps(const Tiling *t, const float *packed, ptrdiff_t column) {
+    ptrdiff_t panel = column / PANEL, taps = t->kernel[0] * t->kernel[1];
+    ptrdiff_t tap = (ptrdiff_t)t->inputs * panel_vectors(t->columns - panel * PANEL) * LANES;
+    const float *first = packed + panel * taps * t->inputs * PANEL + column % PANEL;
+    return (Grid){first, t->kernel[1] * tap, tap};
+}
+
+OUTLINED void transform_filter(const Tiling *t, const float *first, ptrdiff_t tap, float *to,
+                               ptrdiff_t plane) {
+    Grid taps = {first, t->kernel[1] * tap, tap};
+    WITH_SPANS(to_planes, t->spans, FILTERS, taps, (Box){0, t->kernel[0], 0, t->kernel[1]}, LANES,
+               to, plane);
+}
+
+// One chunk of one panel, into (plane, channel, column).
+INLINE void transform_filters(const Tiling *t, const float *packed, ptrdiff_t panel,
+                              ptrdiff_t channel, float *to) {
+    int vectors = panel_vectors(t->columns - panel * PANEL);
+    Grid taps = packed_taps(t, packed, panel * PANEL);
+    const float *first = taps.at + channel * vectors * LANES;
+    for (ptrdiff_t at = 0; at < least(t->inputs - channel, t->chunk) * vectors * LANES; at += LANES)
+        transform_filter(t, first + at, taps.column, to + at, filter_plane(t, vectors));
+}
+
+// The packed filters of the chunk that follows, to fetch while this one is multiplied.
+INLINE void expect_filters(const Tiling *t, const float *packed, ptrdiff_t panel, ptrdiff_t channel,
+                           Forecast *forecast) {
+    channel += t->chunk;
+    if (channel >= t->inputs)
+        channel = 0, panel = (panel + 1) % divide_up(t->columns, PANEL);
+    Grid taps = packed_taps(t, packed, panel * PANEL);
+    ptrdiff_t width = taps.column / t->inputs;
+    ptrdiff_t count = least(t->kernel[0] * t->kernel[1], sizeof forecast->spans / sizeof(Span));
+    forecast->next = forecast->stop = forecast->spans;
+    for (const float *at = taps.at + channel * width; count; count--, at += taps.column)
+        *forecast->stop++ = (Span){(uintptr_t)at, (uintptr_t)(at + t->chunk * width)};
+}
+
+INLINE ptrdiff_t transformed_panel(const Tiling *t) { return plane_count(t) * filter_plane(t, 2); }
+
+// For filters that are one chunk deep.
 KERNEL(winograd_pack, WinogradPackArguments) {
-    if (a->kernel == 3)
-        transform_filters(3, a, job);
-    else
-        transform_filters(5, a, job);
+    Range own = share(job, divide_up(a->tiling.columns, PANEL), 1);
+    for (ptrdiff_t panel = own.start; panel < own.stop; panel++)
+        transform_filters(&a->tiling, a->packed, panel, 0,
+                          a->transformed + panel * transformed_panel(&a->tiling));
 }
 
-// For each of the 36 planes, c = a b. Row r of a starts at r * a_row and steps by a_step.
-typedef struct {
-    const float *a, *b;
-    float *c;
-    ptrdiff_t a_row, a_step, a_plane, b_plane;
-    int depth;
-    Forecast *forecast;
-} Products;
-
-INLINE void product_tile(int rows, int vectors, const Products *p, ptrdiff_t row, ptrdiff_t plane) {
-    Tile tile;
-    const float *from[MAX_ROWS], *b = p->b + plane * p->b_plane;
-    UNROLL for (int r = 0; r < rows; r++) from[r] =
-        p->a + plane * p->a_plane + (row + r) * p->a_row;
-    EACH_CELL(r, v)
-        tile[r][v] = splat(0);
-    for (ptrdiff_t k = 0; k < p->depth; k++, b += vectors * LANES)
-        multiply_step(rows, vectors, tile, from, k * p->a_step, b);
-    float *c = p->c + row * PRODUCT_ROW + plane * PANEL;
-    EACH_CELL(r, v)
-        store(c + r * PRODUCT_ROW + v * LANES, tile[r][v]);
+INLINE bool is_in_box(Box box, int i, int j) {
+    return i >= box.top && i < box.bottom && j >= box.left && j < box.right;
 }
 
-INLINE void multiply_planes(Products products, ptrdiff_t count, int vectors) {
-    for (ptrdiff_t plane = 0; plane < PLANES; plane++)
-        for (ptrdiff_t row = 0, rows; row < count; row += rows) {
-            rows = tile_rows(count - row, vectors);
-            fetch_ahead(products.forecast, products.depth * rows * vectors);
-            WITH_TILE(product_tile, rows, vectors, &products, row, plane)
-        }
-}
-
-// Planes of (tile, channel), with channels rounded up to whole vectors.
-static void transform_tiles(const float *x, const int *origins, ptrdiff_t tiles, ptrdiff_t inputs,
-                            ptrdiff_t width, float *to, ptrdiff_t plane) {
-    for (ptrdiff_t tile = 0; tile < tiles; tile++)
-        for (ptrdiff_t at = 0; at < inputs; at += LANES, to += LANES)
-            transform_input(x + origins[tile] + at, inputs, width * inputs, to, plane);
+INLINE const float *pixel_at(const WinogradArguments *a, const Place *place, int i, int j) {
+    return a->x + (place->input + ((ptrdiff_t)i * a->tiling.in[1] + j) * a->tiling.inputs);
 }
 
 // The transforms would spread a NaN or an infinity over its whole tile, so such a tile is done
 // again directly.
-static void convolve_tile_directly(const WinogradArguments *a, const float *x, ptrdiff_t column,
-                                   Square out) {
-    ptrdiff_t panel = column / PANEL, row = (ptrdiff_t)a->kernel * a->inputs;
-    ptrdiff_t stride = panel_vectors(a->columns - panel * PANEL) * LANES;
-    const float *weights = a->packed + panel * a->kernel * row * PANEL + column % PANEL;
-    for (ptrdiff_t i = 0; i <= SPAN - a->kernel; i++)
-        for (ptrdiff_t j = 0; j <= SPAN - a->kernel; j++) {
-            out[i][j] = splat(0);
-            for (ptrdiff_t tap = 0; tap < a->kernel; tap++)
-                for (ptrdiff_t k = 0; k < row; k++)
-                    out[i][j] += x[((i + tap) * a->in_width + j) * a->inputs + k] *
-                                 load(weights + (tap * row + k) * stride);
+OUTLINED void convolve_directly(const WinogradArguments *a, const Place *place, ptrdiff_t column,
+                                Square out) {
+    const Tiling *t = &a->tiling;
+    Grid taps = packed_taps(t, a->packed, column);
+    for (int cell = 0; cell < SIDE * SIDE; cell++) {
+        vec sum = splat(0);
+        for (int tap = 0; tap < t->kernel[0] * t->kernel[1]; tap++) {
+            int i = cell / SIDE + tap / t->kernel[1], j = cell % SIDE + tap % t->kernel[1];
+            const float *weights = taps.at + tap * taps.column;
+            for (int k = 0; k < t->inputs; k++, weights += taps.column / t->inputs)
+                sum +=
+                    (is_in_box(place->box, i, j) ? pixel_at(a, place, i, j)[k] : 0) * load(weights);
         }
+        out[cell / SIDE][cell % SIDE] = sum;
+    }
 }
 
-INLINE bool is_blank(const WinogradArguments *a, const float *x, ptrdiff_t i, ptrdiff_t j) {
-    const float *pixel = x + (i * a->in_width + j) * a->inputs;
-    for (int at = 0; at < a->inputs; at += LANES)
-        if (any(load_part(pixel + at, a->inputs - at) != 0))
+INLINE bool is_blank(const WinogradArguments *a, const Place *place, int i, int j) {
+    const float *pixel = pixel_at(a, place, i, j);
+    for (int at = 0; at < a->tiling.inputs; at += LANES)
+        if (any(load_part(pixel + at, a->tiling.inputs - at) != 0))
             return false;
     return true;
 }
 
-// Bit i * SPAN + j is set if output (i, j) reads only zeros, as on a black background. The
+// Every window holds one of four pixels. If that is padding, it holds the nearest one that is not.
+INLINE bool may_have_blanks(const WinogradArguments *a, const Place *place) {
+    const int *kernel = a->tiling.kernel;
+    int rows[2] = {kernel[0] - 1, kernel[0] == 1 ? 0 : kernel[0] < SIDE ? SIDE - 1 : kernel[0] - 1};
+    int columns[2] = {kernel[1] - 1, kernel[1] < SIDE ? SIDE - 1 : kernel[1] - 1};
+    EACH_OF(probe, 4)
+        if (is_blank(a, place, (int)least(rows[probe / 2], place->box.bottom - 1),
+                     (int)least(columns[probe % 2], place->box.right - 1)))
+            return true;
+    return false;
+}
+
+// Bit i * MAX_SPAN + j is set if output (i, j) reads only zeros, as on a black background. The
 // transforms would leave rounding noise there, which a ReLU would take for a signal.
-static uint64_t blank_outputs(const WinogradArguments *a, const float *x) {
-    // Every window holds one of the four middle pixels.
-    if (!(is_blank(a, x, 2, 2) || is_blank(a, x, 2, 3) || is_blank(a, x, 3, 2) ||
-          is_blank(a, x, 3, 3)))
-        return 0;
-    uint64_t pixels = 0, outputs = UINT64_MAX;
-    for (int cell = 0; cell < PLANES; cell++)
-        pixels |= (uint64_t)is_blank(a, x, cell / SPAN, cell % SPAN) << cell;
-    for (int i = 0; i < a->kernel; i++)
-        for (int j = 0; j < a->kernel; j++)
-            outputs &= pixels >> (i * SPAN + j);
-    return outputs;
+OUTLINED uint64_t blank_outputs(const WinogradArguments *a, const Place *place) {
+    const int *kernel = a->tiling.kernel;
+    Box box = place->box;
+    uint64_t filled = 0, reached = 0;
+    for (int i = box.top; i < box.bottom; i++)
+        for (int j = box.left; j < box.right; j++)
+            filled |= (uint64_t)!is_blank(a, place, i, j) << (i * MAX_SPAN + j);
+    for (int i = 0; i < kernel[0]; i++)
+        for (int j = 0; j < kernel[1]; j++)
+            reached |= filled >> (i * MAX_SPAN + j);
+    return ~reached & 0x0F0F0F0F; // The SIDE by SIDE outputs.
 }
 
 // Stores the first `width` of one row of a tile's outputs, for one vector of channels.
 INLINE void store_line(int width, int lanes, const WinogradArguments *a, const vec *outputs,
                        vec bias, ptrdiff_t at) {
-    vec line[SPAN];
+    vec line[SIDE];
     UNROLL for (int j = 0; j < width; j++) line[j] = outputs[j] + bias;
-    finish(&a->epilogue, width, line, at, a->columns, lanes);
+    finish(&a->epilogue, width, line, at, a->tiling.columns, lanes);
     UNROLL for (ptrdiff_t j = 0; j < width; j++)
-        store_part(a->y + at + j * a->columns, line[j], lanes);
+        store_part(a->y + at + j * a->tiling.columns, line[j], lanes);
 }
 
-// Turns one tile's products into one vector of channels of its outputs.
-INLINE void finish_tile(int size, const WinogradArguments *a, ptrdiff_t sample, ptrdiff_t tile,
-                        ptrdiff_t column, const float *products, uint64_t blank) {
-    Square out;
-    combine_square(size, false, products, out);
-    // Every input reaches at least one corner.
-    vec corners = (out[0][0] + out[0][size - 1]) + (out[size - 1][0] + out[size - 1][size - 1]);
-    if (any(~is_finite(corners)))
-        convolve_tile_directly(a, a->x + sample * a->rows.in_stride + a->rows.in[tile], column,
-                               out);
-    else if (blank)
-        EACH_SQUARE(size, i, j)
-            out[i][j] = where(splat_int((int)(blank >> (i * SPAN + j) & 1) - 1), out[i][j]);
-
-    int lanes = (int)least(a->columns - column, LANES);
-    int height = valid_height(a->rows.extra[tile]), width = valid_width(a->rows.extra[tile]);
-    vec bias = a->bias ? load_part(a->bias + column, lanes) : splat(0);
-    ptrdiff_t at = sample * a->rows.out_stride + a->rows.out[tile] + column;
-    for (int i = 0; i < height; i++, at += (ptrdiff_t)a->out_width * a->columns)
-        if (width == size && lanes == LANES)
-            store_line(size, LANES, a, out[i], bias, at);
+INLINE void store_outputs(const WinogradArguments *a, const Place *place, Square out, vec bias,
+                          ptrdiff_t column, int lanes) {
+    const Tiling *t = &a->tiling;
+    ptrdiff_t at = output_at(t, place) + column;
+    for (int i = 0; i < place->high; i++, at += (ptrdiff_t)t->out[1] * t->columns)
+        if (place->wide == SIDE && lanes == LANES)
+            store_line(SIDE, LANES, a, out[i], bias, at);
         else
-            for (ptrdiff_t j = 0; j < width; j++)
-                store_line(1, lanes, a, out[i] + j, bias, at + j * a->columns);
+            for (ptrdiff_t j = 0; j < place->wide; j++)
+                store_line(1, lanes, a, out[i] + j, bias, at + j * t->columns);
 }
 
-INLINE void winograd_block(const WinogradArguments *a, ptrdiff_t sample, ptrdiff_t first,
-                           ptrdiff_t tiles, Range panels, Forecast *f) {
-    ptrdiff_t padded = divide_up(a->inputs, LANES) * LANES, plane = tiles * padded + PLANE_GAP;
-    float *inputs = a->scratch, *products = inputs + PLANES * plane;
-    const float *x = a->x + sample * a->rows.in_stride;
-    transform_tiles(x, a->rows.in + first, tiles, a->inputs, a->in_width, inputs, plane);
-    uint64_t blank[tiles];
-    for (ptrdiff_t tile = 0; tile < tiles; tile++)
-        blank[tile] = blank_outputs(a, x + a->rows.in[first + tile]);
-    for (ptrdiff_t panel = panels.start; panel < panels.stop; panel++) {
-        int vectors = panel_vectors(a->columns - panel * PANEL);
-        const float *filters = a->transformed + panel * PLANES * filter_plane(a->inputs);
-        multiply_planes((Products){inputs, filters, products, padded, 1, plane,
-                                   filter_plane(a->inputs), a->inputs, f},
-                        tiles, vectors);
-        for (ptrdiff_t tile = 0; tile < tiles; tile++)
-            for (int at = 0; at < vectors * LANES; at += LANES) {
-                const float *from = products + tile * PRODUCT_ROW + at;
-                if (a->kernel == 3)
-                    finish_tile(4, a, sample, first + tile, panel * PANEL + at, from, blank[tile]);
-                else
-                    finish_tile(2, a, sample, first + tile, panel * PANEL + at, from, blank[tile]);
+// The maxima of windows that are `high` by 2.
+INLINE void store_maxima(int high, const WinogradArguments *a, const Place *place, Square out,
+                         vec bias, ptrdiff_t column, int lanes) {
+    const Tiling *t = &a->tiling;
+    for (int i = 0; i < place->high; i += high) {
+        ptrdiff_t line = (place->image * t->out[0] + place->top + i) / high;
+        ptrdiff_t at = (line * t->out[1] + place->left) / 2 * t->columns + column;
+        for (int j = 0; j < place->wide; j += 2, at += t->columns) {
+            vec cells[4];
+            int corner = (place->top + i) * a->unpooled_width + place->left + j, positions[4];
+            UNROLL for (int cell = 0; cell < 2 * high; cell++) {
+                cells[cell] = out[i + cell / 2][j + cell % 2] + bias;
+                positions[cell] = corner + cell / 2 * a->unpooled_width + cell % 2;
             }
+            store_maximum(2 * high, cells, positions, &a->epilogue, a->y, a->indices, at, lanes);
+        }
+    }
+}
+
+// Any tile's outputs, for one vector of channels.
+OUTLINED void store_square(const WinogradArguments *arguments, const Place *place, uint64_t blanks,
+                           bool is_sound, Square out, vec bias, ptrdiff_t column) {
+    const WinogradArguments *restrict a = arguments;
+    int lanes = (int)least(a->tiling.columns - column, LANES);
+    if (!is_sound)
+        convolve_directly(a, place, column, out);
+    for (; is_sound && blanks; blanks &= blanks - 1) // Each set bit.
+        out[__builtin_ctzll(blanks) / MAX_SPAN][__builtin_ctzll(blanks) % MAX_SPAN] = splat(0);
+    if (!a->unpooled_width)
+        store_outputs(a, place, out, bias, column, lanes);
+    else if (a->tiling.spans[0] > 1)
+        store_maxima(2, a, place, out, bias, column, lanes);
+    else
+        store_maxima(1, a, place, out, bias, column, lanes);
+}
+
+OUTLINED void expect_outputs(const WinogradArguments *a, const Place *place, ptrdiff_t column) {
+    const float *arrays[] = {a->y, a->epilogue.addend, a->epilogue.clamped};
+    for (int index = 0; index < 3; index++)
+        if (arrays[index])
+            prefetch_outputs(&a->tiling, arrays[index] + column, place);
+}
+
+INLINE void output_planes(int high, int wide, const WinogradArguments *a,
+                          const WinogradArguments *original, const Place *places,
+                          const uint64_t *blanks, ptrdiff_t tiles, ptrdiff_t panel,
+                          const float *products) {
+    const Tiling *t = &a->tiling;
+    ptrdiff_t stop = least((panel + 1) * PANEL, t->columns);
+    int side = plain_length(OUTPUTS, high);
+    for (const Place *place = places; place < places + tiles; place++, blanks++)
+        for (ptrdiff_t column = panel * PANEL; column < stop; column += LANES) {
+            if (t->is_cold && !a->unpooled_width && column % LINE == 0 &&
+                place + 2 < places + tiles)
+                expect_outputs(original, place + 2, column);
+            Square out, copied;
+            from_planes(OUTPUTS, high, wide, products, out);
+            products += PRODUCT_STRIDE;
+            // Every input reaches at least one corner.
+            vec *top = out[0], *bottom = out[side - 1];
+            bool is_sound =
+                !any(~is_finite((top[0] + top[SIDE - 1]) + (bottom[0] + bottom[SIDE - 1])));
+            vec bias = a->bias ? load_part(a->bias + column, stop - column) : splat(0);
+            bool is_whole = place->high == side && place->wide == SIDE && stop - column >= LANES;
+            if (high == 6 && is_whole && is_sound && !*blanks && !a->unpooled_width) {
+                ptrdiff_t at = output_at(t, place) + column,
+                          line = (ptrdiff_t)t->out[1] * t->columns;
+                EACH_OF(i, side)
+                    store_line(SIDE, LANES, a, out[i], bias, at + i * line);
+            } else {
+                EACH_OF(i, side)
+                    EACH_OF(j, SIDE)
+                        copied[i][j] = out[i][j];
+                store_square(original, place, *blanks, is_sound, copied, bias, column);
+            }
+        }
+}
+
+// Turns the products of one panel into outputs.
+OUTLINED void finish_tiles(const WinogradArguments *a, const Place *places, const uint64_t *blanks,
+                           ptrdiff_t tiles, ptrdiff_t panel, const float *products) {
+    const WinogradArguments copied = *a;
+    WITH_SPANS(output_planes, a->tiling.spans, &copied, a, places, blanks, tiles, panel, products);
+}
+
+OUTLINED void tiles_by_filters(int rows, int vectors, const Products *p, ptrdiff_t row,
+                               ptrdiff_t plane, const char *ahead){
+    WITH_TILE_UP_TO(TALLEST, product_tile, rows, vectors, false, p, row, plane, ahead)}
+
+INLINE void winograd_block(const WinogradArguments *a, ptrdiff_t first, ptrdiff_t tiles,
+                           Range panels, Forecast *forecast) {
+    const Tiling *t = &a->tiling;
+    ptrdiff_t planes = plane_count(t), plane = input_plane(tiles);
+    float *inputs = a->scratch, *sums = inputs + divide_up(t->inputs, LINE) * planes * plane;
+    float *filters = sums + tiles * 2 * PRODUCT_STRIDE;
+    Place places[tiles];
+    uint64_t blanks[tiles];
+    find_places(t, first, tiles, places);
+    transform_inputs(t, a->x, places, tiles, (Range){0, t->inputs}, inputs);
+    for (ptrdiff_t tile = 0; tile < tiles; tile++)
+        blanks[tile] = may_have_blanks(a, &places[tile]) ? blank_outputs(a, &places[tile]) : 0;
+    for (ptrdiff_t panel = panels.start; panel < panels.stop; panel++) {
+        int vectors = panel_vectors(t->columns - panel * PANEL);
+        Products p = {inputs, filters, sums, plane, filter_plane(t, vectors), .planes = planes};
+        for (ptrdiff_t channel = 0; channel < t->inputs; channel += t->chunk) {
+            Forecast own;
+            if (a->transformed) {
+                p.b = a->transformed + panel * transformed_panel(t);
+            } else {
+                transform_filters(t, a->packed, panel, channel, filters);
+                expect_filters(t, a->packed, panel, channel, &own);
+            }
+            p.a = inputs + channel / LINE * planes * plane;
+            p.depth = least(t->inputs - channel, t->chunk), p.fresh = channel == 0;
+            multiply_planes(tiles_by_filters, &p, tiles, vectors, a->transformed ? forecast : &own);
+        }
+        finish_tiles(a, places, blanks, tiles, panel, sums);
     }
 }
 
 KERNEL(winograd, WinogradArguments) {
-    EACH_TABLE(a->rows, job, sample, count) {
-        Range tiles, panels;
-        share_product(job, count, 4, divide_up(a->columns, PANEL), &tiles, &panels);
-        for (ptrdiff_t first = tiles.start, size; first < tiles.stop; first += size) {
-            size = even_block(tiles.stop - first, a->block);
-            if (panels.start < panels.stop)
-                winograd_block(a, sample, first, size, panels, job->forecast);
-        }
-    }
-}
-
-// Planes of (tile, panel) for one panel of dy, which counts as zero outside the image.
-INLINE void transform_gradients(int size, const WinogradGradArguments *a, const float *dy,
-                                Range tiles, int width, float *to, ptrdiff_t plane) {
-    ptrdiff_t pixel = a->columns, row = a->out_width * pixel;
-    for (ptrdiff_t tile = tiles.start; tile < tiles.stop; tile++)
-        for (int at = 0; at < width; at += LANES, to += LANES) {
-            Square cells;
-            int high = valid_height(a->rows.extra[tile]), wide = valid_width(a->rows.extra[tile]);
-            const float *corner = dy + a->rows.out[tile] + at;
-            if (high == size && wide == size && width - at >= LANES) {
-                EACH_SQUARE(size, i, j)
-                    cells[i][j] = load(corner + i * row + j * pixel);
-            } else {
-                EACH_SQUARE(size, i, j)
-                    cells[i][j] = splat(0);
-                for (int i = 0; i < high; i++)
-                    for (int j = 0; j < wide; j++)
-                        cells[i][j] = load_part(corner + i * row + j * pixel, width - at);
-            }
-            evaluate_square(size, false, cells, to, plane);
-        }
-}
-
-// Turns the products of `rows` input channels and one panel of outputs back into taps.
-INLINE void add_taps(int kernel, const WinogradGradArguments *a, const float *products,
-                     ptrdiff_t rows, int width, float *dweights, bool fresh) {
-    for (ptrdiff_t row = 0; row < rows; row++)
-        for (int at = 0; at < width; at += LANES) {
-            Square taps;
-            combine_square(kernel, true, products + row * PRODUCT_ROW + at, taps);
-            float *to = dweights + row * a->columns + at;
-            for (int i = 0; i < kernel; i++)
-                for (int j = 0; j < kernel; j++, to += (ptrdiff_t)a->inputs * a->columns)
-                    accumulate(to, taps[i][j], width - at, fresh);
-        }
-}
-
-enum { CHANNEL_BLOCK = 16 }; // Input channels whose products are kept at once: one cache line.
-
-INLINE void winograd_grad_block(const WinogradGradArguments *a, ptrdiff_t sample, Range tiles,
-                                Range panels, bool fresh, Forecast *f) {
-    ptrdiff_t count = tiles.stop - tiles.start, padded = divide_up(a->inputs, LANES) * LANES;
-    ptrdiff_t in_plane = count * padded + PLANE_GAP, dy_plane = count * PANEL + PLANE_GAP;
-    float *inputs = a->scratch, *gradients = inputs + PLANES * in_plane;
-    float *products = gradients + PLANES * dy_plane;
-    transform_tiles(a->x + sample * a->rows.in_stride, a->rows.in + tiles.start, count, a->inputs,
-                    a->in_width, inputs, in_plane);
-    for (ptrdiff_t column = panels.start * PANEL; column < panels.stop * PANEL; column += PANEL) {
-        int width = (int)least(a->columns - column, PANEL);
-        const float *dy = a->dy + sample * a->rows.out_stride + column;
-        if (a->kernel == 3)
-            transform_gradients(4, a, dy, tiles, width, gradients, dy_plane);
-        else
-            transform_gradients(2, a, dy, tiles, width, gradients, dy_plane);
-        for (ptrdiff_t channel = 0; channel < a->inputs; channel += CHANNEL_BLOCK) {
-            ptrdiff_t rows = least(a->inputs - channel, CHANNEL_BLOCK);
-            multiply_planes((Products){inputs + channel, gradients, products, 1, padded, in_plane,
-                                       dy_plane, (int)count, f},
-                            rows, panel_vectors(width));
-            float *dweights = a->dweights + channel * a->columns + column;
-            if (a->kernel == 3)
-                add_taps(3, a, products, rows, width, dweights, fresh);
-            else
-                add_taps(5, a, products, rows, width, dweights, fresh);
-        }
-    }
-}
-
-KERNEL(winograd_grad, WinogradGradArguments) {
-    Range panels = share(job, divide_up(a->columns, PANEL), 1);
-    EACH_TABLE(a->rows, job, sample, count) {
-        for (Range tiles = {0, 0}; tiles.stop < count; tiles.start = tiles.stop) {
-            tiles.stop += even_block(count - tiles.start, a->block);
-            bool fresh = job->fresh && sample == 0 && tiles.start == 0;
-            winograd_grad_block(a, sample, tiles, panels, fresh, job->forecast);
-        }
+    Range tiles, panels = share_panels(&a->tiling, job, tile_count(&a->tiling, job), 1, &tiles);
+    for (ptrdiff_t first = tiles.start, size; first < tiles.stop; first += size) {
+        size = even_block(tiles.stop - first, a->tiling.block);
+        winograd_block(a, first, size, panels, job->forecast);
     }
 }

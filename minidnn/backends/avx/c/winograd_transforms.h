@@ -1,117 +1,176 @@
-// Winograd's transforms on 6x6 tiles, at the points 0, +-NEAR, +-FAR and infinity.
+// Winograd's transforms, which give 4 outputs along an axis from a span of 6 inputs and up to 3
+// taps, or from 8 inputs and up to 5 taps. An axis with one tap has a span of 1, and is left alone.
 //
-// A kernel of 3 gives 4x4 outputs per tile, and a kernel of 5 gives 2x2. With E_n the matrix that
-// evaluates a polynomial of n coefficients at the points, and S their scales:
-//     y = E_m' [(S E_k w E_k' S) * (B x B')] E_m
-//     dw = E_k' S [(B x B') * (E_m dy E_m')] S E_k
+// A span's points are 0, pairs +-p, and infinity. With E_n the matrix that evaluates a polynomial
+// of n coefficients at them, S their scales, and k = span - 3:
+//     y = E_4' [(S E_k w E_k' S) * (B x B')] E_4
+//     dw = E_k' S [(B x B') * (E_4 dy E_4')] S E_k
 #pragma once
 
-#include "tile.h"
+#include "kernel.h"
 
-enum { SPAN = 6, PLANES = SPAN * SPAN };
+enum { SIDE = 4, MAX_SPAN = 8, MAX_PAIRS = 3 };
 
-typedef vec Square[SPAN][SPAN];
-#define EACH_SQUARE(n, i, j) UNROLL for (int i = 0; i < n; i++) UNROLL for (int j = 0; j < n; j++)
+typedef vec Square[MAX_SPAN][MAX_SPAN];
+typedef enum { INPUTS, FILTERS, GRADIENTS, OUTPUTS, TAPS } Transform;
 
-// Exact in binary, and several times more accurate than the usual 1 and 2.
-#define NEAR 0.625f
-#define FAR 1.5f
-#define NEAR2 (NEAR * NEAR)
-#define FAR2 (FAR * FAR)
-#define NEAR_SCALE (1 / (2.0 * NEAR2 * (NEAR2 - FAR2)))
-#define FAR_SCALE (1 / (2.0 * FAR2 * (FAR2 - NEAR2)))
+#define EACH_PAIR(pair) UNROLL for (int pair = 0; pair < span / 2 - 1; pair++)
 
-static const float NEAR_POWERS[] = {1, NEAR, NEAR2, NEAR2 * NEAR, NEAR2 * NEAR2};
-static const float FAR_POWERS[] = {1, FAR, FAR2, FAR2 * FAR, FAR2 * FAR2};
-static const double POINT_SCALES[SPAN] = {
-    1.0 / (NEAR2 * FAR2), NEAR_SCALE, NEAR_SCALE, FAR_SCALE, FAR_SCALE, 1};
+// Exact in binary. Those of a span of 6 are several times more accurate than the usual 1 and 2.
+INLINE float point(int span, int pair) {
+    return span == 6 ? (pair ? 1.5f : 0.625f) : pair == 0 ? 1 : pair == 1 ? 0.5f : 2;
+}
+INLINE float squared_point(int span, int pair) { return point(span, pair) * point(span, pair); }
 
-INLINE float scale_at(int i, int j) { return (float)(POINT_SCALES[i] * POINT_SCALES[j]); }
+// S: one over the product of a point's distances from the others.
+INLINE void scale_line(int span, vec *line) {
+    double from_zero = 1;
+    EACH_PAIR(pair) {
+        double square = squared_point(span, pair), product = 2 * square;
+        EACH_PAIR(other)
+            product *= other == pair ? 1 : square - squared_point(span, other);
+        line[2 * pair + 1] *= (float)(1 / product), line[2 * pair + 2] *= (float)(1 / product);
+        from_zero *= -square;
+    }
+    line[0] *= (float)(1 / from_zero);
+}
+
+// Applies z^2 - p^2 for each pair but one, where z moves along the line by one.
+INLINE void cancel_pairs(int span, int kept, const vec *line, vec *out) {
+    UNROLL for (int i = 0; i < span; i++) out[i] = line[i];
+    EACH_PAIR(pair)
+        if (pair != kept)
+            UNROLL for (int i = 2; i < span; i++) out[i - 2] =
+                out[i] - squared_point(span, pair) * out[i - 2];
+}
 
 // B. A point's row is the polynomial that vanishes at all the other points.
-INLINE void transform_line(const vec d[SPAN], vec out[SPAN]) {
-    vec near_even = d[4] - FAR2 * d[2], near_odd = d[3] - FAR2 * d[1];
-    vec far_even = d[4] - NEAR2 * d[2], far_odd = d[3] - NEAR2 * d[1];
-    out[0] = NEAR2 * FAR2 * d[0] + (d[4] - (NEAR2 + FAR2) * d[2]);
-    out[1] = near_even + NEAR * near_odd;
-    out[2] = near_even - NEAR * near_odd;
-    out[3] = far_even + FAR * far_odd;
-    out[4] = far_even - FAR * far_odd;
-    out[5] = NEAR2 * FAR2 * d[1] + (d[5] - (NEAR2 + FAR2) * d[3]);
+INLINE void interpolate(int span, const vec *line, vec *out) {
+    vec rest[MAX_SPAN];
+    EACH_PAIR(pair) {
+        cancel_pairs(span, pair, line, rest);
+        out[2 * pair + 1] = rest[2] + point(span, pair) * rest[1];
+        out[2 * pair + 2] = rest[2] - point(span, pair) * rest[1];
+    }
+    cancel_pairs(span, -1, line, rest);
+    out[0] = rest[0], out[span - 1] = rest[1];
 }
 
-// E_n. The odd powers are summed with one factor of the point left out.
-INLINE void evaluate(int n, const vec *c, vec out[SPAN]) {
-    vec near[2] = {c[0], c[1]}, far[2] = {c[0], c[1]};
-    UNROLL for (int power = 2; power < n; power++) {
-        near[power % 2] += NEAR_POWERS[power & ~1] * c[power];
-        far[power % 2] += FAR_POWERS[power & ~1] * c[power];
+// E_n, from the even and the odd powers.
+INLINE void evaluate(int span, int n, const vec *line, vec *out) {
+    EACH_PAIR(pair) {
+        vec sums[2] = {line[0], line[1]};
+        float factor = 1;
+        UNROLL for (int power = 2; power < n; power++) {
+            factor *= power % 2 ? 1 : squared_point(span, pair);
+            sums[power % 2] += factor * line[power];
+        }
+        out[2 * pair + 1] = sums[0] + point(span, pair) * sums[1];
+        out[2 * pair + 2] = sums[0] - point(span, pair) * sums[1];
     }
-    out[0] = c[0];
-    out[1] = near[0] + NEAR * near[1];
-    out[2] = near[0] - NEAR * near[1];
-    out[3] = far[0] + FAR * far[1];
-    out[4] = far[0] - FAR * far[1];
-    out[5] = c[n - 1];
+    out[0] = line[0], out[span - 1] = line[n - 1];
 }
 
-// The transpose of E_n.
-INLINE void combine(int n, const vec m[SPAN], vec *out) {
-    vec near[2] = {m[1] + m[2], m[1] - m[2]}, far[2] = {m[3] + m[4], m[3] - m[4]};
-    UNROLL for (int power = 0; power < n; power++) {
-        vec sum = NEAR_POWERS[power] * near[power % 2];
-        if (power == 0 || power == n - 1)
-            sum += m[power ? 5 : 0];
-        out[power] = sum + FAR_POWERS[power] * far[power % 2];
-    }
-}
-
-// B x B' of one vector of channels, into 36 planes that lie `plane` apart.
-INLINE void transform_input(const float *x, ptrdiff_t pixel, ptrdiff_t row, float *to,
-                            ptrdiff_t plane) {
-    Square half;
-    for (int i = 0; i < SPAN; i++, x += row) {
-        vec line[SPAN];
-        UNROLL for (int j = 0; j < SPAN; j++) line[j] = load(x + j * pixel);
-        transform_line(line, half[i]);
-    }
-    for (int j = 0; j < SPAN; j++, to += plane) {
-        vec line[SPAN], out[SPAN];
-        UNROLL for (int i = 0; i < SPAN; i++) line[i] = half[i][j];
-        transform_line(line, out);
-        UNROLL for (int i = 0; i < SPAN; i++) store(to + i * SPAN * plane, out[i]);
+// The transpose of E_n. Adding to -0 costs nothing.
+INLINE void combine(int span, int n, const vec *line, vec *out) {
+    UNROLL for (int power = 0; power < n; power++) out[power] = splat(-0.f);
+    out[0] = line[0], out[n - 1] = line[span - 1];
+    EACH_PAIR(pair) {
+        vec plus = line[2 * pair + 1], minus = line[2 * pair + 2];
+        float factor = 1;
+        UNROLL for (int power = 0; power < n; power++, factor *= point(span, pair)) out[power] +=
+            factor * (power % 2 ? plus - minus : plus + minus);
     }
 }
 
-// E_n c E_n', with the points' scales if `scaled`.
-INLINE void evaluate_square(int n, bool scaled, Square c, float *to, ptrdiff_t plane) {
-    Square half;
-    UNROLL for (int i = 0; i < n; i++) evaluate(n, c[i], half[i]);
-    for (int j = 0; j < SPAN; j++, to += plane) {
-        vec line[SPAN], out[SPAN];
-        UNROLL for (int i = 0; i < n; i++) line[i] = half[i][j];
-        evaluate(n, line, out);
-        UNROLL for (int i = 0; i < SPAN; i++) {
-            store(to + i * SPAN * plane, scaled ? out[i] * scale_at(i, j) : out[i]);
+// The length of a line on the side of a transform that is not planes.
+INLINE int plain_length(Transform kind, int span) {
+    return span == 1 || kind == INPUTS ? span : kind == FILTERS || kind == TAPS ? span - 3 : SIDE;
+}
+
+INLINE void transform_line(Transform kind, int span, vec *line, vec *out) {
+    if (span == 1) {
+        out[0] = line[0];
+        return;
+    }
+    if (kind == TAPS)
+        scale_line(span, line);
+    if (kind == INPUTS)
+        interpolate(span, line, out);
+    else if (kind == OUTPUTS || kind == TAPS)
+        combine(span, plain_length(kind, span), line, out);
+    else
+        evaluate(span, plain_length(kind, span), line, out);
+    if (kind == FILTERS)
+        scale_line(span, out);
+}
+
+// Cell (i, j) is the vector at `at + i * row + j * column`.
+typedef struct {
+    const float *at;
+    ptrdiff_t row, column;
+} Grid;
+
+// The rows and columns of a grid that exist. Its other cells count as zeros.
+typedef struct {
+    int top, bottom, left, right;
+} Box;
+
+// Calls an inlined function with a tile's spans as constants.
+#define WITH_SPANS(function, spans, ...)                                                           \
+    if (spans[1] == 6)                                                                             \
+        spans[0] == 1 ? function(1, 6, __VA_ARGS__) : function(6, 6, __VA_ARGS__);                 \
+    else                                                                                           \
+        spans[0] == 1 ? function(1, 8, __VA_ARGS__) : function(8, 8, __VA_ARGS__)
+
+// From `lanes` of inputs, filters or gradients to planes that lie `plane` apart. Its callers hold
+// no loop, out of which the compiler would hoist a pointer for each plane.
+INLINE void to_planes(int high, int wide, Transform kind, Grid from, Box box, int lanes, float *to,
+                      ptrdiff_t plane) {
+    LaneMask masks[MAX_SPAN];
+    EACH_OF(j, plain_length(kind, wide))
+        masks[j] = first_lanes(lanes & -((j >= box.left) & (j < box.right)));
+    // Half of a 6x6 tile fits in the registers. Loading twice costs less than spilling.
+    int share = kind == INPUTS && high == 6 && REGISTERS == 32 ? 3 : wide;
+    EACH_OF(turn, wide / share) {
+        Square half;
+        const float *cell = from.at;
+        EACH_OF(i, plain_length(kind, high)) {
+            vec line[MAX_SPAN];
+            if (__builtin_expect(i >= box.top && i < box.bottom, true)) {
+                EACH_OF(j, plain_length(kind, wide))
+                    line[j] = load_masked(cell + j * from.column, masks[j]);
+                transform_line(kind, wide, line, half[i]);
+            } else {
+                EACH_OF(j, wide)
+                    half[i][j] = splat(0);
+            }
+            cell += from.row;
+        }
+        EACH_OF(j, share) {
+            vec line[MAX_SPAN], out[MAX_SPAN];
+            EACH_OF(i, plain_length(kind, high))
+                line[i] = half[i][turn * share + j];
+            transform_line(kind, high, line, out);
+            EACH_OF(i, high)
+                store(to, out[i]), to += plane;
         }
     }
 }
 
-// E_n' m E_n, likewise, from planes that lie a panel apart.
-INLINE void combine_square(int n, bool scaled, const float *m, Square out) {
+// From planes that lie side by side to outputs or taps.
+INLINE void from_planes(Transform kind, int high, int wide, const float *planes, Square out) {
     Square half;
-    UNROLL for (int j = 0; j < SPAN; j++) {
-        vec line[SPAN];
-        UNROLL for (int i = 0; i < SPAN; i++) {
-            line[i] = load(m + (i * SPAN + j) * PANEL);
-            if (scaled)
-                line[i] *= scale_at(i, j);
-        }
-        combine(n, line, half[j]);
+    EACH_OF(j, wide) {
+        vec line[MAX_SPAN];
+        EACH_OF(i, high)
+            line[i] = load(planes + (j * high + i) * LANES);
+        transform_line(kind, high, line, half[j]);
     }
-    UNROLL for (int i = 0; i < n; i++) {
-        vec line[SPAN];
-        UNROLL for (int j = 0; j < SPAN; j++) line[j] = half[j][i];
-        combine(n, line, out[i]);
+    EACH_OF(i, plain_length(kind, high)) {
+        vec line[MAX_SPAN];
+        EACH_OF(j, wide)
+            line[j] = half[j][i];
+        transform_line(kind, wide, line, out[i]);
     }
 }

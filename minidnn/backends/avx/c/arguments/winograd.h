@@ -1,21 +1,30 @@
+// A convolution with stride 1, cut into tiles. Pairs are (down, across).
+typedef struct {
+    int kernel[2], spans[2], before[2], in[2], out[2], tiles[2];
+    int images, inputs, columns; // A sample is `images` pictures, one after the other.
+    int block, chunk;            // Tiles transformed at once, and channels multiplied at once.
+    int panel_parts;             // The most parts among which the panels are shared.
+    int is_cold;                 // Whether the pictures are likely to be out of the cache.
+} Tiling;
+
 typedef struct {
     const float *packed;
     float *transformed;
-    int kernel, inputs, columns;
+    Tiling tiling;
 } WinogradPackArguments;
 
+// Without `transformed`, each chunk of filters is transformed when it is needed.
 typedef struct {
     const float *x, *packed, *transformed, *bias;
     float *y, *scratch;
-    Rows rows; // One row for each tile.
+    int *indices;
+    Tiling tiling;
     Epilogue epilogue;
-    int kernel, inputs, columns, in_width, out_width;
-    int block; // Tiles transformed at once.
+    int unpooled_width; // If set, a max pool takes pairs of cells along each axis that has tiles.
 } WinogradArguments;
 
 typedef struct {
     const float *x, *dy;
     float *dweights, *scratch;
-    Rows rows;
-    int kernel, inputs, columns, in_width, out_width, block;
+    Tiling tiling;
 } WinogradGradArguments;

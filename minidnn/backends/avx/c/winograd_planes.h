@@ -1,0 +1,154 @@
+// What Winograd's convolution and its weight gradient share: tiles, and a matrix product for each
+// cell ("plane") of a transformed tile.
+#pragma once
+
+#include "tile.h"
+#include "winograd_transforms.h"
+#include "arguments/winograd.h"
+
+// Keeps the planes of an array out of each other's cache sets.
+enum { PLANE_GAP = 16 };
+// Transformed inputs are stored as (line, plane, tile, channel), with this many channels a line.
+enum { LINE = 16 };
+
+INLINE int plane_count(const Tiling *t) { return t->spans[0] * t->spans[1]; }
+INLINE ptrdiff_t tile_count(const Tiling *t, const Job *job) {
+    return (ptrdiff_t)job->samples * t->images * t->tiles[0] * t->tiles[1];
+}
+
+// Where a tile lies. Its first input may be in the padding, before the image.
+typedef struct {
+    ptrdiff_t image, input;
+    int top, left, high, wide; // Of its outputs.
+    Box box;                   // Its inputs that are not padding.
+} Place;
+
+OUTLINED void find_places(const Tiling *t, ptrdiff_t first, ptrdiff_t count, Place *places) {
+    int side = plain_length(OUTPUTS, t->spans[0]);
+    ptrdiff_t line = first / t->tiles[1], image = line / t->tiles[0];
+    int top = (int)(line % t->tiles[0]) * side, left = (int)(first % t->tiles[1]) * SIDE;
+    for (Place *place = places; place < places + count; place++) {
+        int h = top - t->before[0], w = left - t->before[1];
+        *place = (Place){
+            .image = image,
+            .input = ((image * t->in[0] + h) * t->in[1] + w) * t->inputs,
+            .top = top,
+            .left = left,
+            .high = (int)least(t->out[0] - top, side),
+            .wide = (int)least(t->out[1] - left, SIDE),
+            .box = {h < 0 ? -h : 0, (int)least(t->in[0] - h, t->spans[0]), w < 0 ? -w : 0,
+                    (int)least(t->in[1] - w, t->spans[1])},
+        };
+        if ((left += SIDE) >= t->out[1])
+            left = 0, top += side;
+        if (top >= t->out[0])
+            top = 0, image++;
+    }
+}
+
+// The offset of a tile's first output in an array that has them all.
+INLINE ptrdiff_t output_at(const Tiling *t, const Place *place) {
+    return ((place->image * t->out[0] + place->top) * t->out[1] + place->left) * t->columns;
+}
+
+INLINE ptrdiff_t input_plane(ptrdiff_t tiles) { return tiles * LINE + PLANE_GAP; }
+
+OUTLINED void transform_input(const Tiling *t, const float *x, const Box *box, int lanes, float *to,
+                              ptrdiff_t plane) {
+    Grid from = {x, (ptrdiff_t)t->in[1] * t->inputs, t->inputs};
+    WITH_SPANS(to_planes, t->spans, INPUTS, from, *box, lanes, to, plane);
+}
+
+// Hardware does not foresee a tile's many short rows.
+OUTLINED void prefetch_box(const float *at, ptrdiff_t row, ptrdiff_t column, Box box) {
+    __asm__ volatile(""); // Or gcc would drop the calls, as having no effect.
+    for (int i = box.top; i < box.bottom; i++)
+        for (int j = box.left; j < box.right; j++)
+            __builtin_prefetch(at + i * row + j * column);
+}
+
+INLINE void prefetch_outputs(const Tiling *t, const float *y, const Place *place) {
+    prefetch_box(y + output_at(t, place), (ptrdiff_t)t->out[1] * t->columns, t->columns,
+                 (Box){0, place->high, 0, place->wide});
+}
+
+INLINE void transform_inputs(const Tiling *t, const float *x, const Place *places, ptrdiff_t tiles,
+                             Range channels, float *to) {
+    ptrdiff_t plane = input_plane(tiles), line = plane_count(t) * plane;
+    for (const Place *place = places; place < places + tiles; place++, to += LINE)
+        for (ptrdiff_t at = 0; at < channels.stop - channels.start; at += LANES) {
+            const float *from = x + channels.start + at;
+            if (t->is_cold && at % LINE == 0 && place + 1 < places + tiles)
+                prefetch_box(from + place[1].input, (ptrdiff_t)t->in[1] * t->inputs, t->inputs,
+                             place[1].box);
+            transform_input(t, from + place->input, &place->box,
+                            (int)least(channels.stop - channels.start - at, LANES),
+                            to + at / LINE * line + at % LINE, plane);
+        }
+}
+
+// For each plane, c += a b, where a is transformed inputs. Its rows are tiles or, for the weight
+// gradient, one line's channels. c is stored as (row, vector, plane), so that a transform finds its
+// planes side by side.
+typedef struct {
+    const float *a, *b;
+    float *c;
+    ptrdiff_t a_plane, b_plane, depth, planes;
+    bool fresh;
+} Products;
+
+enum { PRODUCT_STRIDE = MAX_SPAN * MAX_SPAN * LANES + PLANE_GAP };
+
+// Rows lie at fixed offsets and need no pointers, so tiles can be taller than tile.h's.
+#define TALLEST(vectors) (REGISTERS < 32 ? FULL_HEIGHT(vectors) : vectors == 2 ? 12 : LINE)
+
+INLINE void product_tile(int rows, int vectors, bool gradient, const Products *p, ptrdiff_t row,
+                         ptrdiff_t plane, const char *ahead) {
+    const int a_row = gradient ? 1 : LINE, a_step = gradient ? LINE : 1, width = vectors * LANES;
+    const float *line = p->a + plane * p->a_plane + row * a_row, *b = p->b + plane * p->b_plane;
+    float *c = p->c + row * vectors * PRODUCT_STRIDE + plane * LANES;
+    vec tile[LINE][2];
+    EACH_CELL(r, v)
+        tile[r][v] = splat(0);
+    if (!gradient && !p->fresh)
+        EACH_CELL(r, v)
+            tile[r][v] = load(c + (r * vectors + v) * PRODUCT_STRIDE);
+    for (ptrdiff_t left = p->depth, steps; left; left -= steps, line += p->planes * p->a_plane) {
+        steps = gradient ? left : least(left, LINE);
+        for (const float *a = line; a < line + steps * a_step; a += a_step, b += width) {
+            fetch(&ahead, FETCH_BYTES);
+            EACH_CELL(r, v)
+                tile[r][v] += splat(a[r * a_row]) * load(b + v * LANES);
+        }
+    }
+    EACH_CELL(r, v)
+        store(c + (r * vectors + v) * PRODUCT_STRIDE, tile[r][v]);
+}
+
+// One plane's products for `rows` rows, in a function apart from the loops around it.
+typedef void ProductTile(int rows, int vectors, const Products *p, ptrdiff_t row, ptrdiff_t plane,
+                         const char *ahead);
+
+INLINE void multiply_planes(ProductTile tile, const Products *p, ptrdiff_t count, int vectors,
+                            Forecast *forecast) {
+    ptrdiff_t most = even_block(count, TALLEST(vectors));
+    for (ptrdiff_t plane = 0; plane < p->planes; plane++)
+        for (ptrdiff_t row = 0, index = 0; row < count; row += most, index++) {
+            // With nothing else to fetch, each tile takes a piece of the next plane.
+            const char *piece = (const char *)(p->b + (plane + 1) * p->b_plane);
+            const char *ahead = claim_fetches(forecast, p->depth * FETCH_BYTES,
+                                              piece + index * p->depth * FETCH_BYTES);
+            tile((int)least(count - row, most), vectors, p, row, plane, ahead);
+        }
+}
+
+// A job's share of the panels, and of the other axis of its work.
+INLINE Range share_panels(const Tiling *t, const Job *job, ptrdiff_t count, ptrdiff_t unit,
+                          Range *other) {
+    int across = (int)least(job->parts, t->panel_parts);
+    while (job->parts % across)
+        across--;
+    int down = job->parts / across;
+    *other = share_of(job->part % down, down, count, unit);
+    return share_of(job->part / down, across, divide_up(t->columns, PANEL), 1);
+}
