@@ -66,6 +66,10 @@ def test_each_layer(case, data_format, path):
         lambda: nn.InstanceNorm(0.1, name="it"),
         lambda: nn.Resize(6, grid=[(-0.3, 1.7)], name="it"),
         lambda: nn.ConvTranspose1D(3, 3, 2, 1, name="it"),
+        lambda: nn.RNN(3, name="it"),
+        lambda: nn.GRU(3, True, name="it"),
+        lambda: nn.LSTM(3, False, True, name="it"),
+        lambda: nn.RNN(3, True, True, nonlinearity="relu", name="it"),
         lambda: lambda x: nn.Dense(2)(x) * [2.0, 3.0],
     ],
 )
@@ -80,6 +84,7 @@ def test_a_layer_comes_back_as_itself(make, path):
     ("layers", "opset"),
     [
         (lambda: [nn.Conv2D(2, 3), nn.GELU(), nn.AvgPool2D(2), nn.GroupNorm(2), nn.Resize(5)], 13),
+        (lambda: [nn.Reshape((63, 4)), nn.LSTM(2), nn.L2Normalize(), nn.Dense(2)], 13),
         (lambda: [nn.HardSwish()], 14),
         (lambda: [pool := nn.MaxPool2D(2), nn.MaxUnpool2D(pool)], 16),
         (lambda: [nn.LayerNorm()], 17),
@@ -294,6 +299,15 @@ def test_the_manuals_snippet_prepares_images_as_classify_does(channels, path):
         Image.fromarray(noise).convert(mode).save(file, **options)
         expected = nn.data.read_image(file, size=(9, 12), channels=channels)
         np.testing.assert_array_equal(manual["prepared"](file, rule), expected, name)
+
+
+def test_the_rule_follows_how_the_training_images_were_read(path):
+    net = classifier((9, 8, 1))
+    net.metadata["image_reading"] = {"depth": 12, "ground": "auto"}
+    nn.to_onnx(net, path)
+    description = json.loads(notes(path)["preprocessing"])["description"]
+    assert "go over black" in description
+    assert "own values" in description
 
 
 def test_only_networks_that_take_images_have_a_rule_for_them(path):

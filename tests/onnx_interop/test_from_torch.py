@@ -254,6 +254,24 @@ def norms():
     return model, (3, 6, 7), {"GroupNorm": 2, "InstanceNorm": 1, "ChannelScale": 0, "Permute": 0}
 
 
+def lstm():
+    def forward(x, cells, head):
+        y, (last, _) = cells(x)
+        return [y, head(y[:, -1]), torch.cat([last[-2], last[-1]], 1), last[0]]
+
+    parts = T.LSTM(4, 5, 2, batch_first=True, bidirectional=True), T.Linear(10, 3)
+    return Function(forward, *parts), (7, 4), {"LSTM": 2, "Permute": 0}
+
+
+def conv_gru():
+    def forward(x, conv, gru, second):
+        y, last = gru(conv(x).relu().permute(2, 0, 1))
+        return [last.squeeze(0), second(y)[0].mean(0)]
+
+    parts = T.Conv1d(2, 4, 3), T.GRU(4, 5), T.GRU(5, 3, bias=False)
+    return Function(forward, *parts), (2, 9), {"GRU": 2, "Permute": 0}
+
+
 @pytest.mark.parametrize(
     ("dynamo", "batch"),
     [
@@ -262,7 +280,7 @@ def norms():
         *(pytest.param(True, batch, marks=pytest.mark.slow) for batch in (None, 1)),
     ],
 )
-@pytest.mark.parametrize("family", [convnext, deeplab, norms])
+@pytest.mark.parametrize("family", [convnext, deeplab, norms, lstm, conv_gru])
 def test_small_members_of_larger_families(family, dynamo, batch, tmp_path):
     model, shape, counts = family()
     for values in model.parameters():

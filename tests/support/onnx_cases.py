@@ -119,6 +119,12 @@ IMAGE_CASES += FORMULAS + [lambda x, f=f: f(nn.Conv2D(4, 1)(x)) for f in FORMULA
 SIGNAL_CASES = [
     layer("Upsample1D", 3),
     layer("ConvTranspose1D", 3, 3, 2, 1, 1),
+    *(
+        layer(kind, 3, sequences, bidirectional)
+        for kind in ("RNN", "GRU", "LSTM")
+        for sequences, bidirectional in itertools.product((False, True), repeat=2)
+    ),
+    lambda x: nn.GRU(2)(nn.Conv1D(3, 2)(x)),
 ]
 CASES = [(SHAPES[rank], case) for rank in SHAPES for case in ranked_cases(rank)]
 CASES += [(IMAGE, case) for case in IMAGE_CASES]

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-import minidnn.interop.onnx.resizing  # It registers its exporters.
+import minidnn.interop.onnx.recurrent
+import minidnn.interop.onnx.resizing  # Both register their exporters.
 from minidnn.classify import PIXEL_RANGE, reading_of
 from minidnn.errors import ModelFileError
 from minidnn.graph.layer import Layer, Tensor, label

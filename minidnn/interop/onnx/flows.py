@@ -61,8 +61,10 @@ class Flow(NamedTuple):
         return self._replace(shape=shape)
 
     def transposed(self, axes: Sequence[int]) -> Flow:
+        if list(axes) == sorted(axes):
+            return self
         order = self.handy_order
-        return Flow.of(self.arranged(order), orders.permuted(order, axes)) if axes else self
+        return Flow.of(self.arranged(order), orders.permuted(order, axes))
 
     def map(self, *chain: Layer) -> Flow:
         """Through layers that treat every cell alike."""

@@ -102,7 +102,7 @@ def _guess_layout(source: Source, item: onnx.ValueInfoProto) -> str:
             continue
         if node.op_type in ("Flatten", "Reshape", "Squeeze", "Unsqueeze"):
             break
-        if node.op_type == "MatMul" or any(
+        if node.op_type in ("MatMul", "GRU", "LSTM", "RNN") or any(
             list(at.ints) == to_first for at in node.attribute if at.name == "perm"
         ):
             return "channels_last"

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-import minidnn.interop.onnx.resizing  # noqa: F401 (it registers its importers)
+import minidnn.interop.onnx.recurrent
+import minidnn.interop.onnx.resizing  # noqa: F401 (both register their importers)
 from minidnn.errors import ModelFileError
 from minidnn.graph.layer import Input
 from minidnn.interop.onnx import (
