@@ -27,6 +27,7 @@ FIGURES = {
     "save_and_load": {**LEARNS, r"Largest difference between \w+ and numpy": (0, 1e-4)},
     # Calling everything background scores about 0.2.
     "segmentation": {"Mean intersection over union": (0.7, 1)},
+    "siamese": {**LEARNS, "Pairs judged rightly": (0.75, 1)},
     "signal_regression": {
         "Mean error of always guessing the average": (7, math.inf),
         "Mean error on test signals": (0, 4.5),
