@@ -3,6 +3,7 @@
 import importlib as _importlib
 import sys as _sys
 
+import minidnn.startup as _startup  # noqa: F401  (first, to cover the imports below)
 from minidnn import data, functional, layers, plot
 from minidnn import math as math  # Not in __all__, where `import *` would hide Python's own.
 from minidnn.backends.registry import available_backends, register_backend

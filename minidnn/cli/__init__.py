@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib
 import io
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
+from minidnn import startup
 from minidnn.cli import console
 from minidnn.cli.parser import parse
 
@@ -18,6 +18,15 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    try:
+        startup.finish()
+        return _run(argv)
+    except KeyboardInterrupt:
+        console.note(startup.INTERRUPTED)
+        return startup.INTERRUPTED_STATUS
+
+
+def _run(argv: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class name that the terminal's encoding lacks is escaped, where print would raise.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -39,6 +48,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except console.EXPECTED_ERRORS as error:
         console.fail(error)
         return 1
-    except KeyboardInterrupt:
-        console.note("minidnn: interrupted")
-        return 128 + signal.SIGINT

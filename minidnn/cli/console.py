@@ -6,7 +6,7 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from minidnn.diagnostics.reports import format_table
@@ -23,12 +23,30 @@ _LISTED = "\n  "  # what starts each item of a list in a message
 
 
 def show(options: argparse.Namespace, value: Any, lines: Iterable[str]) -> None:
-    """A command's result: `value` with --json, and otherwise `lines`."""
+    """A command's result: `value` with --json, and otherwise `lines`. Either may be lazy."""
     if options.json:
-        print(json.dumps(value))
+        sys.stdout.writelines(_json_parts(value))
+        print()
     else:
         for line in lines:
             print(printable(line))
+
+
+def _json_parts(value: Any) -> Iterator[str]:
+    """An iterator, alone or as a value of a dict, becomes a list that is never held whole."""
+    if isinstance(value, Iterator):
+        yield "["
+        for index, item in enumerate(value):
+            yield (", " if index else "") + json.dumps(item)
+        yield "]"
+    elif isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{json.dumps(str(key))}: "
+            yield from _json_parts(item) if isinstance(item, Iterator) else [json.dumps(item)]
+        yield "}"
+    else:
+        yield json.dumps(value)
 
 
 def note(message: str) -> None:

@@ -47,7 +47,7 @@ def show(
         "samples": len(scores.data),
         "scored": scores.part,
         "class_names": scores.names,
-        "confusion": scores.confusion.tolist(),
+        "confusion": scores.confusion_rows(),
         "backend": net.backend,
     }
     console.show(options, result | own, lines)
@@ -71,19 +71,14 @@ def class_lines(scores: Scores) -> list[str]:
 
 
 def confusion_lines(scores: Scores) -> list[str]:
-    names, confusion = scores.names, scores.confusion
+    names = scores.names
     if len(names) <= WIDEST_MATRIX:
         rows: list[list[Any]] = [["true class", *map(str, range(len(names)))]]
         digits = len(str(len(names) - 1))
-        for index, counts in enumerate(confusion.tolist()):
+        for index, counts in enumerate(scores.confusion_rows()):
             rows.append([f"{index:{digits}} {names[index]}", *counts])
         title = "Confusion matrix, with a column for each predicted class:"
         return [title, *console.table(rows, "<" + ">" * len(names))]
-    wrong = [
-        [names[true], names[predicted], int(confusion[true, predicted])]
-        for true, predicted in np.argwhere(confusion)
-        if true != predicted
-    ]
-    rows = sorted(wrong, key=lambda row: row[2], reverse=True)[:LISTED_CONFUSIONS]
-    title = "The most frequent confusions (--json and --report give the whole matrix):"
+    rows = scores.confusions(LISTED_CONFUSIONS)
+    title = "The most frequent confusions (--json gives the whole matrix):"
     return [title, *console.table([["true class", "predicted", "images"], *rows], "<<>")]

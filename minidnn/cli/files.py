@@ -6,10 +6,11 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import minidnn as nn
-from minidnn.cli import console
+from minidnn.cli import console, locks
 from minidnn.errors import ArgumentError, ModelFileError
 from minidnn.recipes.opening import is_onnx, open_model
 from minidnn.recipes.pixels import scales_pixels
@@ -28,16 +29,16 @@ class Destination:
 
     out: str
     checkpoint: str
+    held: ExitStack  # The lock on `out`, which lasts as long as the run.
     # A default name is not the run's own until its first save: another run may take it sooner.
     is_provisional: bool = False
 
     def __post_init__(self) -> None:
-        check_writable(self.out)
         check_writable(self.checkpoint)
 
     def save(self, net: nn.Network) -> None:
         if self.is_provisional:
-            self.out = self.checkpoint = _save_under_free_name(net)
+            self.out = self.checkpoint = _save_under_free_name(net, self.held)
             self.is_provisional = False
         elif is_unfinished(net):
             net.save(self.checkpoint)
@@ -58,30 +59,38 @@ def open_classifier(path: str, backend: str | None) -> nn.Network:
     return net
 
 
-def for_new_run(out: str | None, data: str) -> Destination:
+def for_new_run(out: str | None, data: str, held: ExitStack) -> Destination:
     if out is None:
         name = next(_free_names())
-        return Destination(name, name, is_provisional=True)
+        return Destination(name, name, held, is_provisional=True)
     if os.path.isfile(out) and os.path.isfile(data) and os.path.samefile(out, data):
         raise ArgumentError(f"--out {out} would overwrite the data")
     if is_onnx(out):
         raise ArgumentError(f"--out {out}: train writes a .mdnn file, which export turns into ONNX")
+    _reserve(out, held)
     saves = _saves(out)
-    destination = Destination(out, out + CHECKPOINT_SUFFIX if saves else out)
+    destination = Destination(out, out + CHECKPOINT_SUFFIX if saves else out, held)
     if saves and _holds_unfinished_run(saves[0]):
         console.warn(f"starting afresh, though --resume would continue the run in {saves[0]}")
     return destination
 
 
-def for_resuming(out: str | None) -> Destination:
+def for_resuming(out: str | None, held: ExitStack) -> Destination:
     """Without `out`, the last of model.mdnn, model-2.mdnn and on, an unfinished one if any."""
     if out is None:
         taken = list(itertools.takewhile(_saves, _default_names()))
         unfinished = [name for name in taken if _holds_unfinished_run(_saves(name)[0])]
         out = (unfinished or taken or [next(_default_names())])[-1]
+    _reserve(out, held)
     if not _saves(out):
         raise ArgumentError(f"nothing to resume: no run has saved to {out}. Leave out --resume")
-    return Destination(out, _saves(out)[0])
+    return Destination(out, _saves(out)[0], held)
+
+
+def _reserve(out: str, held: ExitStack) -> None:
+    check_writable(out)
+    if not locks.claim(out, held):
+        raise ArgumentError(f"another run is saving to {out}: wait for it, or choose another --out")
 
 
 def _default_names() -> Iterator[str]:
@@ -93,12 +102,12 @@ def _free_names() -> Iterator[str]:
     return (name for name in _default_names() if not _saves(name))
 
 
-def _save_under_free_name(net: nn.Network) -> str:
+def _save_under_free_name(net: nn.Network, held: ExitStack) -> str:
     """The model is written first, so that the name is an empty file for only an instant."""
     with tempfile.TemporaryDirectory(prefix=".minidnn-", dir=".") as folder:
         temporary = os.path.join(folder, "model")
         net.save(temporary)
-        name = next(filter(_create, _free_names()))
+        name = next(name for name in _free_names() if locks.claim(name, held) and _create(name))
         os.replace(temporary, name)
     return name
 

@@ -25,6 +25,9 @@ from minidnn.training.loop import History
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# With more, a cell of the confusion matrix is less than a pixel, and its table is all but zeros.
+MOST_MATRIX_CLASSES = 2000
+
 
 def check(folder: str | None) -> None:
     """Fail before the work, and not after it."""
@@ -56,13 +59,16 @@ def write(folder: str, net: nn.Network, scores: Scores) -> None:
     messages = (re.sub("^Glyph .* missing", "letters are missing", str(w.message)) for w in caught)
     for message in dict.fromkeys(messages):
         console.warn(message)
+    if len(scores.names) > MOST_MATRIX_CLASSES:
+        console.note(f"No confusion matrix above {MOST_MATRIX_CLASSES:,} classes: see mistakes.csv")
     console.note(f"Wrote the report to {folder}")
 
 
 def _figures(net: nn.Network, history: History, scores: Scores) -> Iterator[tuple[str, Figure]]:
     if history:
         yield "learning-curves", plot.learning_curves(history)
-    yield "confusion-matrix", plot.confusion_matrix(scores.confusion, scores.names)
+    if len(scores.names) <= MOST_MATRIX_CLASSES:
+        yield "confusion-matrix", plot.confusion_matrix(list(scores.confusion_rows()), scores.names)
     yield "worst-mistakes", plot.worst_mistakes(net, scores.data.x, scores.data.y)
     if any(isinstance(layer, nn.Conv2D) for layer in net.layers):
         yield "filters", plot.filters(net)
@@ -79,8 +85,9 @@ def _tables(history: History, scores: Scores) -> Iterator[tuple[str, list[Sequen
         yield "history", [["epoch", *history], *([epoch, *logs] for epoch, logs in epochs)]
     classes = [["" if cell is None else cell for cell in row] for row in scores.class_rows()]
     yield "class-scores", [["class", "images", "recall", "precision", "f1"], *classes]
-    counts = zip(names, scores.confusion.tolist(), strict=True)
-    yield "confusion-matrix", [["true class", *names], *([name, *row] for name, row in counts)]
+    if len(names) <= MOST_MATRIX_CLASSES:
+        counts = zip(names, scores.confusion_rows(), strict=True)
+        yield "confusion-matrix", [["true class", *names], *([name, *row] for name, row in counts)]
     mistakes = [
         [
             data.paths[row] if data.paths else row,

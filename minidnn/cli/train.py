@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 import threading
 import time
 import traceback
+from contextlib import ExitStack
 from typing import Any
 
 import minidnn as nn
@@ -17,20 +19,30 @@ from minidnn.recipes import runs
 from minidnn.recipes.classifier import Classifier, plan
 from minidnn.recipes.models import Settings
 from minidnn.recipes.record import is_unfinished, position
-from minidnn.recipes.wording import Voice
+from minidnn.recipes.wording import Voice, count
 from minidnn.training.distributed import LAST_WORDS_SECONDS
+
+# Where Open MPI's, MPICH's and Intel's, MVAPICH's and Slurm's launchers put the size of the job.
+LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def run(options: argparse.Namespace) -> int:
     comm = _world() if options.mpi else None
     if comm is not None and comm.Get_rank() > 0:
         return _follow(options.data, comm)
+    with ExitStack() as held:
+        return _lead(options, comm, held)
+
+
+def _lead(options: argparse.Namespace, comm: Any, held: ExitStack) -> int:
     planned = None
     try:
-        destination, planned = _plan(options)
+        destination, planned = _plan(options, held)
     finally:
         if comm is not None:
             comm.bcast(planned and (planned.net, planned.record))
+    if comm is not None:
+        console.note(f"Each batch goes to {count(comm.Get_size(), 'MPI rank')}")
 
     net, record, start = planned.net, planned.record, time.perf_counter()
     with _StopOnSignal(net) as stop:
@@ -53,23 +65,32 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _plan(options: argparse.Namespace) -> tuple[files.Destination, runs.Run]:
+def _plan(options: argparse.Namespace, held: ExitStack) -> tuple[files.Destination, runs.Run]:
     get_backend(options.backend or "auto")
     report.check(options.report)
     settings = {name: getattr(options, name) for name in Settings._fields}
     given = {name: value for name, value in settings.items() if value not in (None, "")}
     if options.resume:
-        destination = files.for_resuming(options.out)
+        destination = files.for_resuming(options.out, held)
         return destination, runs.resume(destination.checkpoint, options.data, given, console.VOICE)
-    destination = files.for_new_run(options.out, options.data)
+    destination = files.for_new_run(options.out, options.data, held)
     return destination, plan(Classifier(**given, hold_out=True), options.data, console.VOICE)
 
 
 def _world() -> Any:
     try:
-        return import_extra("mpi4py.MPI", "mpi", "--mpi").COMM_WORLD
+        comm = import_extra("mpi4py.MPI", "mpi", "--mpi").COMM_WORLD
     except RuntimeError as error:  # mpi4py is there, but no MPI library.
         raise MinidnnError(f"--mpi needs MPI, as from pip install mpich: {error}") from None
+    for name in LAUNCHER_SIZES if comm.Get_rank() == 0 else ():
+        launched = os.environ.get(name, "")
+        if launched.isdecimal() and int(launched) > comm.Get_size():
+            console.warn(
+                f"the launcher started {launched} processes ({name}), but MPI sees "
+                f"{comm.Get_size()}, so they train apart: use the mpiexec of mpi4py's own MPI"
+            )
+            break
+    return comm
 
 
 def _follow(source: str, comm: Any) -> int:

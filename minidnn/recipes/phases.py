@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +50,7 @@ def train_head(
     unseen: Dataset | None,
     verbose: bool,
     comm: Any,
-) -> Array | None:
+) -> Iterable[Array] | None:
     """The first phase. If it is also the last, returns the probabilities for the unseen images.
 
     The network changes only at the end, so a run that is stopped repeats this phase. Each rank of
@@ -74,8 +76,8 @@ def train_head(
     if not options["unfreeze"]:
         record.phase, record.history = KEPT_HEAD, head.history
         engine_of(net).cursor.epoch = record.epochs
-        return None if scored is None else _probabilities(head.on_features, scored)
-    score = _score(_probabilities(start.on_features, subset(known, judged)), known.y[judged])
+        return None if scored is None else _Probabilities(head.on_features, scored)
+    score = _score(_Probabilities(start.on_features, subset(known, judged)), known.y[judged])
     net.metadata[RIVAL] = {"weights": net.get_weights(), "score": list(score)}
     last.set_weights(start.weights)
     net.trainable, record.phase = True, UNFROZEN
@@ -86,7 +88,7 @@ def keep_the_better(net: Network, record: Record, judged: Dataset, voice: Voice)
     """End the second phase. Neither side has learnt the `judged` images in this run."""
     rival = net.metadata.pop(RIVAL)
     old = Score(*rival["score"])
-    new = _score(np.concatenate(list(probabilities(net, judged.x))), judged.y)
+    new = _score(probabilities(net, judged.x), judged.y)
     wins = new.beats(old)
     if not wins:
         net.set_weights(rival["weights"])
@@ -115,13 +117,27 @@ def _augmenter(net: Network, options: dict[str, Any]) -> Network | None:
     return Sequential(stack, net.input_shape, net.backend, options["seed"])
 
 
-def _probabilities(head: Network, features: Dataset) -> Array:
-    logits = head.predict(features.x).astype(np.float64)
-    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return np.asarray(odds / odds.sum(axis=1, keepdims=True))
+@dataclass
+class _Probabilities:
+    """A head's, for a few images at a time, since there may be many classes."""
+
+    head: Network
+    features: Dataset
+
+    def __iter__(self) -> Iterator[Array]:
+        step = engine_of(self.head).chunk
+        for start in range(0, len(self.features), step):
+            logits = self.head.predict(self.features.x[start : start + step]).astype(np.float64)
+            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+            yield odds / odds.sum(axis=1, keepdims=True)
 
 
-def _score(chances: Array, labels: Array) -> Score:
-    errors = chances - (labels[:, None] == np.arange(chances.shape[1]))
-    right = chances.argmax(axis=1) == labels
-    return Score(float(right.mean()), np.square(errors).sum(axis=1))
+def _score(blocks: Iterable[Array], labels: Array) -> Score:
+    rows = zip((row for chances in blocks for row in chances), labels, strict=True)
+    right, errors = np.transpose(
+        [
+            (row.argmax() == label, np.square(row - (np.arange(len(row)) == label)).sum())
+            for row, label in rows
+        ]
+    )
+    return Score(float(right.mean()), np.ascontiguousarray(errors))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ class Run:
     training: Dataset
     unseen: Dataset | None  # The held-out images, or the data's own test part.
     voice: Voice
-    _probabilities: Array | None = None  # For the unseen images, if training left them.
+    _probabilities: Iterable[Array] | None = None  # For the unseen images, if training left them.
 
     def fit(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,25 +23,44 @@ from minidnn.training.metrics import ClassScores
 class Scores:
     """`data` numbers its classes as the network does. `part` says which images these are.
 
-    `known` holds their probabilities, if those are at hand.
+    `known` gives their probabilities, a few images at a time, if those are at hand. Nothing here
+    grows with the classes squared, or with the images times the classes.
     """
 
-    def __init__(self, net: Network, data: Dataset, part: str, known: Array | None = None) -> None:
+    def __init__(
+        self, net: Network, data: Dataset, part: str, known: Iterable[Array] | None = None
+    ) -> None:
         self.data, self.part, self.names = data, part, class_labels(net)
-        blocks = probabilities(net, data.x) if known is None else [known]
+        blocks = probabilities(net, data.x) if known is None else known
         best = [(rows.argmax(axis=1), rows.max(axis=1)) for rows in blocks]
         self.predicted, self.probability = map(np.concatenate, zip(*best, strict=True))
-        # A row for each true class, and a column for each predicted one.
-        self.confusion = np.zeros((len(self.names),) * 2, np.int32)
-        np.add.at(self.confusion, (data.y, self.predicted), 1)
-        self.sizes = self.confusion.sum(axis=1).tolist()
-        self.accuracy = int(self.confusion.trace()) / len(data)
+        hits, answers, sizes = (
+            np.bincount(labels, minlength=len(self.names))
+            for labels in (data.y[data.y == self.predicted], self.predicted, data.y)
+        )
+        self.sizes = sizes.tolist()
+        self.accuracy = int(hits.sum()) / len(data)
         self.baseline = max(self.sizes) / len(data)
-        self.by_class = ClassScores.of_confusion(self.confusion)
+        self.by_class = ClassScores.of_counts(hits, answers, sizes)
         # By class name, and None where no image bears on the score.
-        self.precision = self._named(self.by_class.precision, self.confusion.any(axis=0))
-        self.recall = self._named(self.by_class.recall, self.confusion.any(axis=1))
+        self.precision = self._named(self.by_class.precision, answers > 0)
+        self.recall = self._named(self.by_class.recall, sizes > 0)
         self.f1 = self._named(self.by_class.f1, self.by_class.occurs)
+
+    def confusion_rows(self) -> Iterator[list[int]]:
+        """For each true class, how many of its images were put in each class."""
+        by_class = self.predicted[np.argsort(self.data.y)]
+        for answers in np.split(by_class, np.cumsum(self.sizes)[:-1]):
+            yield np.bincount(answers, minlength=len(self.names)).tolist()
+
+    def confusions(self, most: int) -> list[list[Any]]:
+        """The most frequent mistakes: the true class, the predicted one, and how many images."""
+        pairs = np.column_stack([self.data.y, self.predicted])[self.data.y != self.predicted]
+        pairs, counts = np.unique(pairs, axis=0, return_counts=True)
+        return [
+            [*(self.names[label] for label in pairs[row]), int(counts[row])]
+            for row in np.argsort(-counts, kind="stable")[:most]
+        ]
 
     def _named(self, values: Array, is_defined: Any) -> dict[str, float | None]:
         rows = zip(self.names, values.tolist(), is_defined, strict=True)

@@ -44,11 +44,6 @@ class ClassScores(NamedTuple):
     occurs: Array  # Whether the class is among the true or the predicted ones.
 
     @classmethod
-    def of_confusion(cls, confusion: Array) -> ClassScores:
-        """From `confusion[true class, predicted class]`."""
-        return cls.of_counts(confusion.diagonal(), confusion.sum(axis=0), confusion.sum(axis=1))
-
-    @classmethod
     def of_counts(cls, hits: Array, predicted: Array, actual: Array) -> ClassScores:
         both = predicted + actual
         shares = (hits, predicted), (hits, actual), (2 * hits, both), (hits, both - hits)

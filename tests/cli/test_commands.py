@@ -80,6 +80,19 @@ def test_predict_goes_on_past_a_broken_image(cli, model, folder):
     ]
 
 
+def test_predict_expands_the_patterns_that_the_shell_left(cli, model, folder):
+    model.save("model.mdnn")
+    files = sorted(map(str, folder("new [1]", {"a": 2, "b": 1}).glob("*/*.png")))
+    root = os.path.dirname(os.path.dirname(files[0]))
+
+    def found(pattern):
+        return [row["path"] for row in cli.json("predict", "model.mdnn", pattern)]
+
+    assert found(f"{root}/*/*.png") == found(f"{root}/?") == found(f"{root}/**/*.png") == files
+    assert found("ne*/[a]/*.png") == [os.path.relpath(name) for name in files[:2]]
+    assert "*.jpg" in cli.refusal("predict", "model.mdnn", "*.jpg")
+
+
 def test_names_reach_the_terminal_as_plain_text(cli, model, folder):
     images = folder("images", dict.fromkeys(model.class_names, 2))
     for words in (("info",), ("predict", images), ("evaluate", images)):

@@ -48,8 +48,19 @@ def test_two_ranks_equal_one_process_and_rank_0_alone_speaks(cli, data):
     assert done.returncode == 0, done.stderr
     losses = json.loads(done.stdout)["history"]["loss"]
     np.testing.assert_allclose(losses, alone["history"]["loss"], rtol=1e-4)
-    assert done.stderr.count("Training lenet") == 1
+    assert done.stderr.count("Training lenet") == done.stderr.count("2 MPI ranks") == 1
+    assert "launcher" not in done.stderr
     assert sorted(os.listdir()) == ["alone", "data.npz", "model.mdnn"]
+
+
+def test_another_mpis_launcher_is_noticed(cli, data):
+    command = [sys.executable, "-m", "minidnn", *RUN]
+    # Each MPI ignores the other's variable.
+    is_mpich = "HYDRA" in subprocess.check_output([MPIEXEC, "--version"], text=True)
+    environment = {**os.environ, "OMPI_COMM_WORLD_SIZE" if is_mpich else "PMI_SIZE": "4"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
+    assert "the launcher started 4 processes" in done.stderr
+    assert "1 MPI rank\n" in done.stderr
 
 
 def test_a_job_resumes_after_a_stopped_rank_and_a_killed_one(cli, data):

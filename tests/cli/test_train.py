@@ -47,6 +47,24 @@ def test_runs_side_by_side_get_different_names(cli, data, monkeypatch, epochs):
     assert [cli.json("info", name)["options"]["seed"] for name in names] == [1, 2]
 
 
+@pytest.mark.parametrize("words", [["--out", "model.mdnn"], ["--resume"], ["--out", "link"]])
+def test_the_second_run_with_one_out_is_refused(cli, data, monkeypatch, words):
+    fit = nn.Network.fit
+
+    def overtaken(net, *data_set, **options):
+        monkeypatch.setattr(nn.Network, "fit", fit)
+        cli("--version")  # Drops what has been printed so far.
+        assert "another run is saving" in cli.refusal("train", data, *QUICK, *words)
+        assert cli.json("train", data, *QUICK)["model"] == "model-2.mdnn"
+        return fit(net, *data_set, **options)
+
+    os.symlink("model.mdnn", "link")
+    Path(".model.mdnn.lock").touch()  # As a killed run leaves it.
+    monkeypatch.setattr(nn.Network, "fit", overtaken)
+    cli.ok("train", data, *QUICK, "--out", "model.mdnn")
+    assert sorted(os.listdir()) == ["data.npz", "link", "model-2.mdnn", "model.mdnn"]
+
+
 def test_a_seed_fixes_every_byte(cli, data, backend):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         cli.ok("train", data, *QUICK, "--seed", seed, "--out", name, "--backend", backend)

@@ -132,7 +132,7 @@ def test_against_scikit_learn(backend):
 
 
 def test_scores_of_a_confusion_matrix():
-    scores = ClassScores.of_confusion(np.array([[3, 1, 0], [2, 4, 0], [0, 0, 0]]))
+    scores = ClassScores.of_counts(*np.array([[3, 4, 0], [5, 5, 0], [4, 6, 0]]))
     assert scores.precision.tolist() == [3 / 5, 4 / 5, 0]
     assert scores.recall.tolist() == [3 / 4, 4 / 6, 0]
     assert scores.macro("f1") == pytest.approx((6 / 9 + 8 / 11) / 2)
