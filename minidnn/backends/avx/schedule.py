@@ -15,7 +15,15 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from minidnn import ops
-from minidnn.backends.avx.calls import Call, PerGroup, PerThread, Step, divide_up, with_buffers
+from minidnn.backends.avx.calls import (
+    Call,
+    PerGroup,
+    PerThread,
+    Step,
+    divide_up,
+    round_up,
+    with_buffers,
+)
 from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Space, Storage
 
@@ -92,7 +100,11 @@ class Schedule:
             self._finish()
 
     def tasks(self, stage: Stage) -> Iterator[Task]:
-        runs = self._runs(self._chain_size)
+        size = self._chain_size
+        if not any(map(_sums, stage.chain)):  # With smaller tasks, threads wait less for the last.
+            wanted = divide_up(self.batch, self.tuning.tasks_per_thread * self.threads)
+            size = round_up(wanted, stage.pass_size)
+        runs = self._runs(size)
         if stage.turned:  # Threads work inwards from the two ends of the tasks.
             middle = len(runs) // 2
             runs = [*reversed(runs[:middle]), *reversed(runs[middle:])]
