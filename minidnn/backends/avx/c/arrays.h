@@ -44,14 +44,16 @@ KERNEL(pad, PadArguments) {
 
 // In the order of the groups of samples, which the thread count does not change.
 KERNEL(sum_copies, SumCopiesArguments) {
-    enum { BLOCK = 1024 };
+    enum { AHEAD = 128 };
     Range own = share(job, a->size, 4 * LANES);
-    for (ptrdiff_t start = own.start; start < own.stop; start += BLOCK) {
-        ptrdiff_t count = least(own.stop - start, BLOCK);
-        float *restrict y = a->y + start;
-        copy(y, a->partials + start, count);
-        for (ptrdiff_t group = 1; group < a->copies; group++)
-            for (ptrdiff_t at = 0; at < count; at++)
-                y[at] += a->partials[group * a->size + start + at];
+    for (ptrdiff_t at = own.start; at < own.stop; at += LANES) {
+        const float *from = a->partials + at;
+        vec total = load_part(from, own.stop - at);
+        for (int group = 1; group < a->copies; group++) {
+            __builtin_prefetch(from + AHEAD);
+            total += load_part(from += a->size, own.stop - at);
+        }
+        __builtin_prefetch(from + AHEAD);
+        store_part(a->y + at, total, own.stop - at);
     }
 }

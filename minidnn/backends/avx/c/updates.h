@@ -6,13 +6,16 @@
 
 INLINE double inspect_range(const InspectArguments *a, Range range) {
     ivec bad = {0};
-    double squares = 0;
+    double by_lane[LANES] = {0}, squares = 0;
     for (ptrdiff_t at = range.start; at < range.stop; at += a->stride == 1 ? LANES : 1) {
         vec v = load_part(a->values + at * a->stride, a->stride == 1 ? range.stop - at : 1);
         bad |= ~is_finite(v);
-        for (int lane = 0; a->measures && lane < LANES; lane++)
-            squares += (double)v[lane] * v[lane];
+        if (a->measures)
+            for (int lane = 0; lane < LANES; lane++)
+                by_lane[lane] += (double)v[lane] * v[lane];
     }
+    for (int lane = 0; lane < LANES; lane++)
+        squares += by_lane[lane];
     return any(bad) ? NAN : squares;
 }
 
@@ -64,6 +67,8 @@ KERNEL(update, UpdateArguments) {
     Range own = share(job, a->size, 4 * LANES);
     for (ptrdiff_t at = own.start; at < own.stop; at += LANES) {
         ptrdiff_t left = own.stop - at;
+        prefetch_ahead(a->weights + at), prefetch_ahead(a->gradients + at);
+        prefetch_ahead(a->first + at), prefetch_ahead(a->second + at);
         vec weights = load_part(a->weights + at, left),
             gradient = load_part(a->gradients + at, left);
         vec first = load_part(a->first + at, left), second = load_part(a->second + at, left);
