@@ -83,7 +83,7 @@ class Tuning:
     shortened_cycles: int = 100_000
     # Several parts for each thread let the others make up for one that is held up.
     parts_per_thread: int = 2
-    tasks_per_thread: int = 32
+    tasks_per_thread: int = 32  # Of a chain that sums nothing, and so needs no groups.
     # What a call on weights or their gradients pays for each byte, which another core had last.
     shared_cycles_per_byte: float = 0.3
     # Work is shared out in parts of at least this many cycles. Cutting up the samples of a batch
