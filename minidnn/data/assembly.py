@@ -36,8 +36,8 @@ def assemble(train: Part, options: Options) -> Dataset:
         part.sample_rate, part.reading = train.sample_rate, dict(train.reading)
     for alike in [] if options.match_case or train.class_names else spellings(names):
         warn(
-            f"{train.origin}: kept {listing(alike)} as separate classes, though only their letter "
-            "case differs: spell them alike, or say that this is meant with match_case=True"
+            f"{train.origin}: kept {listing(alike)} as separate classes, though they read the "
+            "same: spell them alike, or say that this is meant with match_case=True"
         )
     return dataset
 
@@ -176,7 +176,8 @@ def _signals(part: Part, options: Options) -> NDArray[Any]:
     if x.dtype != np.float32 or length != x.shape[1]:
         with np.errstate(over="ignore"):
             x = storage.concatenate(padded(signal, length)[np.newaxis] for signal in x)
-    _check_finite(x, part.origin, "value")
+    if not part.sample_rate:  # Sounds were checked one by one.
+        _check_finite(x, part.origin, "value")
     return x
 
 

@@ -33,6 +33,7 @@ class Layout:
     width: int
     label: int = 0
     pixels: list[int] = field(default_factory=list)
+    noun: str = "pixel value"  # for messages
 
     def samples(self) -> Iterator[Row]:
         """The rows of samples, each of the table's width."""
@@ -158,7 +159,8 @@ def _split_head(table: TextTable, head: list[Row]) -> tuple[list[str], list[Row]
     if not numeric:
         raise DataError(
             f"{table.path}: found no rows of a label and numeric pixel values, "
-            "nor the names of files that lie in its folder"
+            "nor labels beside the names of files in its folder"
+            + (f": it begins with {table.head[0].strip()[:60]!r}" if table.head else "")
         )
     width = Counter(len(_filled(row)) for row in numeric).most_common(1)[0][0]
     first = next(at for at, row in enumerate(head) if row in numeric and _is_wide(row, width))

@@ -37,6 +37,8 @@ def read(files: list[Path], options: Options) -> Part:
     is_tsv = ".tsv" in map(str.lower, path.suffixes)
     pads_nan = options.kind != "image" and (is_ucr or (is_tsv and options.kind == "signal"))
     layout = find_layout(replace(open_table(path), pads_nan=pads_nan), options, is_ucr=is_ucr)
+    if is_ucr or options.kind == "signal":
+        layout.noun = "number"
     channels = named_channels(layout) if options.kind == "signal" else []
     if channels:
         layout.pixels = [column for step in zip(*channels, strict=True) for column in step]
@@ -117,11 +119,11 @@ def _refuse_pixels(layout: Layout, rows: list[Row]) -> NoReturn:
             if not is_number(cell) or abs(float(cell.replace(",", "."))) > _FLOAT32_MAX:
                 found = repr(cell[:40]) if cell else "an empty cell"
                 raise DataError(
-                    f"{layout.where(row.number, column)}: expected a pixel value, found {found}"
+                    f"{layout.where(row.number, column)}: expected a {layout.noun}, found {found}"
                 )
     raise DataError(
         f"{layout.table.path}, rows {rows[0].number} to {rows[-1].number}: "
-        "a pixel value is broken over two lines"
+        f"a {layout.noun} is broken over two lines"
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -61,7 +62,9 @@ class Dataset:
         return len(self.y)
 
     def __repr__(self) -> str:
-        shape = "×".join(map(str, self.x.shape[1:]))
+        # Printing it must not fail in an ASCII locale.
+        can_print = "×".encode(getattr(sys.stdout, "encoding", None) or "utf-8", "ignore")
+        shape = ("×" if can_print else "x").join(map(str, self.x.shape[1:]))
         test = "" if self.test is None else f", {len(self.test)} more for testing"
         rate = f" at {self.sample_rate} Hz" if self.sample_rate else ""
         samples = f"{len(self)} {self.kind}s of {shape}{rate}"

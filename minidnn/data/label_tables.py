@@ -71,8 +71,9 @@ def samples(root: Folder, options: Options, tables: list[Path]) -> list[Sample]:
 
 
 def merge_spellings(labelled: list[Sample], origin: Path) -> list[Sample]:
-    """Labels that differ only in letter case take their most common spelling."""
-    counts = Counter(sample.label for sample in labelled if isinstance(sample.label, str))
+    """Labels that read the same take their most common spelling."""
+    in_order = sorted(labelled, key=lambda one: str(one.path))  # so that rows' order breaks no tie
+    counts = Counter(sample.label for sample in in_order if isinstance(sample.label, str))
     usual: dict[Any, str] = {}
     for alike in spellings([label for label, _ in counts.most_common()]):
         warn(f"{origin}: took the labels {listing(alike)} as one class, {alike[0]!r}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,10 +110,11 @@ def is_annotation(name: str) -> bool:
 
 
 def spellings(labels: Iterable[str]) -> list[list[str]]:
-    """Groups of labels that differ only in letter case. Single letters are meant to."""
+    """Groups of labels that differ only in case, width or a full stop. Single letters may."""
     groups: dict[str, list[str]] = {}
     for label in labels:
-        groups.setdefault(label.casefold(), []).append(label)
+        key = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+        groups.setdefault(key, []).append(label)
     return [alike for alike in groups.values() if len(alike) > 1 and len(alike[0]) > 1]
 
 

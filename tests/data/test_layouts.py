@@ -228,11 +228,12 @@ def test_classes_that_only_resemble_a_mistake(tmp_path, classes):
     assert load(tmp_path).class_names == classes
 
 
-def test_labels_that_differ_in_letter_case(tmp_path):
-    as_folder(tmp_path, flat(CLEAN.replace("3.png,dog", "3.png,DOG")))
-    with pytest.warns(UserWarning, match="'dog', 'DOG' as one class"):
+@pytest.mark.parametrize("other", ["DOG", "dog.", "\uff44\uff4f\uff47"])
+def test_labels_that_read_the_same(tmp_path, other):
+    as_folder(tmp_path, flat(CLEAN.replace("3.png,dog", f"3.png,{other}")))
+    with pytest.warns(UserWarning, match=f"'dog', '{other}' as one class"):
         assert_plain(load(tmp_path))
-    assert load(tmp_path, match_case=True).class_names == ["DOG", "café", "dog"]
+    assert load(tmp_path, match_case=True).class_names == sorted([other, "café", "dog"])
     pixels = write(tmp_path / "pixels", "cat,9,2,3,4\nCAT,5,6,7,8\n")
     with pytest.warns(UserWarning, match="'CAT', 'cat' as separate classes.*match_case=True"):
         load(pixels)

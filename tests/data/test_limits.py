@@ -55,8 +55,10 @@ def test_names_with_accents_in_an_ascii_locale(tmp_path):
     script = """
 import sys, minidnn
 for source in sys.argv[1:]:
-    print(ascii(minidnn.data.load(source).class_names))
+    data = minidnn.data.load(source)
+    print(data, ascii(data.class_names))
 """
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     result = run(script, *tmp_path.iterdir(), **locale)
-    assert result.stdout.split() == [ascii(["café"])] * 3, result.stderr
+    expected = "<Dataset: 1 images of 4x4x1 in 1 classes> " + ascii(["café"])
+    assert result.stdout.splitlines() == [expected] * 3, result.stderr
