@@ -122,7 +122,7 @@ class Schedule:
         return is_cut or sum(map(self._cycles, stage.calls)) >= 2 * self.tuning.part_cycles
 
     def _reordered(self, stages: Sequence[Stage]) -> list[Step]:
-        """Sums that no chain waits for are held back until they give every thread a task."""
+        """Sums that no chain waits for are held back until they give every thread tasks."""
         calls = [call for stage in stages for call in stage.calls]
         urgent = _awaited(calls, lambda call: call.grouped and call not in self._passes)
         steps: list[Step] = []
@@ -130,7 +130,7 @@ class Schedule:
         for stage in stages:
             steps += [call for call in stage.calls if call in urgent]
             tasks = self.tuning.groups * len(self._passes.keys() & held)
-            if stage.host or (stage.chain and tasks >= self.threads):
+            if stage.host or (stage.chain and tasks >= self.tuning.parts_per_thread * self.threads):
                 steps, held = [*steps, *held, *filter(None, [stage.host])], []
             held += [call for call in stage.calls if call not in urgent]
         return [*steps, *held]
