@@ -18,6 +18,7 @@ from minidnn.errors import (
     ShapeError,
 )
 from minidnn.graph.layer import Input, Layer
+from minidnn.interop.c import to_c
 from minidnn.interop.onnx import from_onnx, to_onnx
 from minidnn.layers import *  # noqa: F403
 from minidnn.layers.custom import CustomLayer, register_layer
@@ -97,6 +98,7 @@ __all__ = [
     "register_layer",
     "register_loss",
     "set_num_threads",
+    "to_c",
     "to_onnx",
 ]
 __all__ += layers.__all__

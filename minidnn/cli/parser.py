@@ -80,7 +80,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("predict", "print the class and its probability for each image", "model paths --backend")
     add("info", "print a model's layers, classes and training record", "model --backend")
-    add("export", "write ONNX that takes unscaled pixels and gives probabilities", "model out")
+    add(
+        "export", "write the model as ONNX (OUT.onnx), or as plain C (OUT.c and OUT.h)", "model out"
+    )
     add("backends", "list the backends, with their agreement and speed, or why not")
     for name in ("train", "evaluate"):
         group = commands.choices[name].add_argument_group("reading DATA")

@@ -7,18 +7,23 @@ import os
 import re
 import textwrap
 import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from minidnn.classify import EIGHT_BIT, PIXEL_RANGE, image_shape
 from minidnn.errors import ArgumentError
 from minidnn.interop.c.calls import Entry, Library
 from minidnn.interop.c.literals import literal, quoted
 from minidnn.interop.preprocessing import image_rule
 from minidnn.model import Model, engine_of
-from minidnn.training.probabilities import final_squash, missing_squash
+from minidnn.serialization.files import reading
+from minidnn.training.probabilities import missing_squash
 
 MARK = "// Written by minidnn."  # Both files begin with it.
 ARENA_ALIGNMENT = 16
+SOURCE_ENDINGS = (".c", ".cc", ".cpp")
 _STANDARD_HEADERS = ("math", "stddef", "stdint", "string")  # Those that the kernels include.
+_Section = tuple[str, Mapping[str, object]]  # A comment, and the macros under it.
 
 
 class Names(NamedTuple):
@@ -30,7 +35,7 @@ class Names(NamedTuple):
     def of(path: str) -> Names:
         base, ending = os.path.splitext(path)
         stem = os.path.basename(base)
-        if ending.lower() not in (".c", ".cc", ".cpp"):
+        if ending.lower() not in SOURCE_ENDINGS:
             raise ArgumentError(f"{path}: this would be C source: end the name in .c")
         if not stem.isprintable() or re.search(r"""["'\\]|\?\?""", stem):
             raise ArgumentError(
@@ -51,6 +56,12 @@ class Names(NamedTuple):
     @property
     def header_file(self) -> str:
         return os.path.basename(self.header_path)
+
+
+def is_ours(path: str) -> bool:
+    """Whether the file is empty or an earlier export, so that replacing it loses nothing."""
+    with reading(path) as file:
+        return file.read(len(MARK)) in (b"", MARK.encode())
 
 
 def parameters(library: Library) -> dict[str, str]:
@@ -96,53 +107,48 @@ def _operand(value: object) -> str:
     return f"({written})" if written.startswith("-") else written
 
 
-def _sections(
-    net: Model, library: Library, arena_bytes: int
-) -> list[tuple[str, dict[str, object]]]:
-    """Each comment, and the macros under it."""
+def _sections(net: Model, library: Library, arena_bytes: int) -> Iterator[_Section]:
     engine = engine_of(net)
+    layout = f", row-major and {engine.topology.data_format.replace('_', ' ')}"
     shapes = (*engine.input_shapes, *engine.output_shapes)
-    notes = [*[""] * library.inputs, *_output_notes(net)]
-    sections: list[tuple[str, dict[str, object]]] = []
-    for name, shape, note in zip(parameters(library).values(), shapes, notes, strict=True):
-        layout = f", row-major and {engine.topology.data_format.replace('_', ' ')}"
-        comment = f"`{name}` has shape {shape}{layout if len(shape) > 1 else ''}. {note}"
-        sections.append((comment, {f"{name.upper()}_SIZE": math.prod(shape)}))
-    if rule := image_rule(net):
-        sizes = {"HEIGHT": rule["height"], "WIDTH": rule["width"], "CHANNELS": len(rule["mode"])}
-        images = {f"IMAGE_{name}": size for name, size in sizes.items()}
-        sections.insert(library.inputs, (rule["description"], images))
-    if rate := sample_rate(net):
-        comment = f"Sound has {rate} samples a second, each from -1 to 1."
-        sections.insert(library.inputs, (comment, {"SAMPLE_RATE": rate}))
+    for name, shape in zip(parameters(library).values(), shapes, strict=True):
+        comment = f"`{name}` has shape {shape}{layout if len(shape) > 1 else ''}."
+        yield comment, {f"{name.upper()}_SIZE": math.prod(shape)}
+    yield from _about_the_input(net)
     if net.class_names:
-        listed = "".join(f"    {quoted(str(name))}, \\\n" for name in net.class_names)
-        classes = {"CLASS_COUNT": len(net.class_names), "CLASS_NAMES": f"{{ \\\n{listed}}}"}
-        sections.append(("The classes in order, in UTF-8: an array's initializer.", classes))
+        yield from _about_the_classes(net, net.class_names)
     if library.defines:
-        sections.append(("", dict(library.defines)))
+        yield "", library.defines
     comment = (
         f"`arena` is scratch memory, aligned to {ARENA_ALIGNMENT} bytes. It may hold anything "
         "before a call and nothing of use after it. Calls that run at once each need their own. "
         "Inputs, outputs and the arena must not overlap."
     )
-    return [*sections, (comment, {"ARENA_BYTES": arena_bytes})]
+    yield comment, {"ARENA_BYTES": arena_bytes}
 
 
-def sample_rate(net: Model) -> int | None:
-    """That of the sound which the network takes, if it says."""
+def _about_the_input(net: Model) -> Iterator[_Section]:
     rates = (getattr(layer, "sample_rate", None) for layer in engine_of(net).topology.layers)
     rate = next(filter(None, (*rates, net.metadata.get("sample_rate"))), None)
-    return rate if isinstance(rate, int) else None
+    if isinstance(rate, int):
+        yield f"Sound has {rate} samples a second, each from -1 to 1.", {"SAMPLE_RATE": rate}
+    if rule := image_rule(net):
+        height, width, channels = image_shape(net)
+        black, white = map(float, net.metadata.get(PIXEL_RANGE, EIGHT_BIT))
+        facts = {"HEIGHT": height, "WIDTH": width, "CHANNELS": channels}
+        facts["CHANNELS_FIRST"] = engine_of(net).topology.data_format == "channels_first"
+        named = {**facts, "BLACK": black, "WHITE": white}.items()
+        yield rule["description"], {f"IMAGE_{name}": value for name, value in named}
 
 
-def _output_notes(net: Model) -> list[str]:
-    """Only the first output has class names."""
-    first, *others = engine_of(net).topology.outputs
-    squash = missing_squash(first, net.loss[0] if isinstance(net.loss, list) else net.loss)
-    note = (
-        f"It holds scores, whose {squash} gives probabilities."
-        if squash
-        else "It holds probabilities."
+def _about_the_classes(net: Model, names: Sequence[str]) -> Iterator[_Section]:
+    listed = "".join(f"    {quoted(str(name))}, \\\n" for name in names)
+    classes = {"CLASS_COUNT": len(names), "CLASS_NAMES": f"{{ \\\n{listed}}}"}
+    yield "The classes in order, in UTF-8: an array's initializer.", classes
+    loss = net.loss[0] if isinstance(net.loss, list) else net.loss
+    squash = missing_squash(engine_of(net).topology.outputs[0], loss)
+    comment = (
+        "Which function, if any, turns the classes' scores into probabilities. A single score for "
+        "two classes is the second's."
     )
-    return [note if net.class_names or final_squash(first) else "", *[""] * len(others)]
+    yield comment, {f"NEEDS_{name.upper()}": squash == name for name in ("softmax", "sigmoid")}
