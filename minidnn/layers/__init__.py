@@ -62,6 +62,7 @@ from minidnn.layers.random import Dropout, GaussianNoise, RandomFlip, RandomShif
 from minidnn.layers.recurrent import GRU, LSTM, RNN
 from minidnn.layers.reshaping import Flatten, Permute, Reshape, Slice, ZeroPad2D
 from minidnn.layers.resizing import Resize
+from minidnn.layers.spectrum import LogMel
 from minidnn.layers.unpooling import (
     AvgUnpool1D,
     AvgUnpool2D,
@@ -155,6 +156,7 @@ __all__ += [
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",
+    "LogMel",
     "RandomAffine",
     "RandomColor",
     "RandomErase",

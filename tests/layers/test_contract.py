@@ -80,6 +80,7 @@ CASES = dict(
         case("RandomErase", 0.3),
         case("GaussianNoise", 0.5),
         case("Resize", (4, 11), gives=(4, 11, 5)),
+        case("LogMel", 1000, bands=5, on=(47, 1), gives=(3, 5, 1)),
         case("Upsample1D", 3, on=OF_RANK[1], gives=(33, 5)),
         case("ConvTranspose1D", 3, 3, 2, 1, 1, on=OF_RANK[1], gives=(22, 3)),
         case("RNN", 4, nonlinearity="relu", on=OF_RANK[1], gives=(4,)),

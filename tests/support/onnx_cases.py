@@ -118,6 +118,7 @@ FORMULAS = [
 IMAGE_CASES += FORMULAS + [lambda x, f=f: f(nn.Conv2D(4, 1)(x)) for f in FORMULAS]
 SIGNAL_CASES = [
     layer("Upsample1D", 3),
+    lambda x: nn.LogMel(1000, bands=3, window=0.019, hop=0.004)(nn.Reshape((-1, 1))(x)),
     layer("ConvTranspose1D", 3, 3, 2, 1, 1),
     *(
         layer(kind, 3, sequences, bidirectional)
