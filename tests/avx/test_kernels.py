@@ -92,6 +92,7 @@ def test_the_families_reach_every_fast_kernel(variant):
     fast |= {"depthwise", "depthwise_grad", "winograd", "winograd_grad"}
     fast |= {"sparse_grad_weights", "sparse_grad_data", "norm", "norm_grad", "conv", "conv_grad"}
     fast |= {"sliding", "sliding_grad_data", "sliding_grad_weights"}
+    fast |= {"disjoint_pool", "disjoint_pool_grad"}
     assert reached >= fast | ({"quad_grad_weights"} if avx.kernels.tuning.quad_inputs else set())
 
 
@@ -163,6 +164,27 @@ def test_reusing_memory_changes_no_bit(variant):
             for isolated in (False, True)
         )
         assert all(map(np.array_equal, shared, apart))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU, nn.GELU])
+def test_a_fused_norm_keeps_far_flat_and_nan_channels_apart(avx, activation):
+    """21 channels put each of them in every lane, and 4,200 values make more than one block."""
+    rng = np.random.default_rng(0)
+    x, dy = rng.standard_normal((2, 3, 200, 21), np.float32)
+    x[..., 1] += 1000
+    x[..., 2] = 12345.678
+    x[..., 3] = 1 + x[..., 3] / 1000
+    x[1, 77, 4] = np.nan
+    nets = [
+        nn.Sequential([nn.BatchNorm(), activation(), nn.Rescale(2)], (200, 21), backend, dtype=kind)
+        for backend, kind in ((avx, "float32"), ("numpy", "float64"))
+    ]
+    found, expected = (results(net, x, dy)[1:] for net in nets)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_array_equal(np.isnan(ours), np.isnan(theirs))
+        for channel in (0, 1, 2, 3, 5, 20):
+            largest = np.abs(theirs[..., channel]).max()
+            assert_allclose(ours[..., channel], theirs[..., channel], atol=1e-3 * largest)
 
 
 def test_packed_weights_follow_every_change():

@@ -101,6 +101,13 @@ def separable(rng):
     return shape, [depthwise, nn.BatchNorm(), nn.ReLU6(), conv(rng, 1, padding=0), nn.BatchNorm()]
 
 
+def normed_pools(rng):
+    """A max pool between a norm and its convolution, one after them, and an average."""
+    first = [conv(rng, 2), nn.MaxPool2D(2), nn.BatchNorm(), nn.ReLU()]
+    second = [conv(rng, 2), nn.BatchNorm(), *relu_and_pool(rng, nn.MaxPool2D((1, 2)))]
+    return image(rng, (1, 9), (18, 26)), [*first, *second, nn.Tanh(), nn.AvgPool2D(2)]
+
+
 def grouped(rng):
     layer = nn.Conv2D(3 * rng.integers(1, 12), 2, groups=3)
     return (9, 8, 3 * rng.integers(1, 5)), [layer, nn.BatchNorm(), *relu_and_pool(rng)]
@@ -141,7 +148,7 @@ def recurrent(rng):
 FAMILIES = [
     *(direct, first_layer, pooled, wider_pool, overlapping_pool, separable, grouped, residual),
     *(winograd, winograd_5x5, winograd_pooled, sliding, signal, volume, dense, narrow, pairs),
-    *(inverted, recurrent),
+    *(inverted, normed_pools, recurrent),
 ]
 
 

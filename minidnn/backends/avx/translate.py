@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minidnn import ops
-from minidnn.backends.avx import arrays, convolution, depthwise, normalization
+from minidnn.backends.avx import arrays, convolution, depthwise, normalization, pooling
 from minidnn.backends.avx.calls import Emitter, Step, divide_up, scratch, temporary
 from minidnn.backends.avx.fused import (
     ActivatedNormGrad,
@@ -43,6 +43,8 @@ def translate(program: ops.Program, tuning: Tuning, fast: bool) -> list[Step]:
             convolution.convolve(emitter, op, fast)
         elif isinstance(op, ops.ConvGradWeights):
             convolution.weight_gradient(emitter, op, fast)
+        elif isinstance(op, ops.Pool | ops.PoolGrad):
+            pooling.pool(emitter, op, fast)
         else:
             _TRANSLATORS[type(op)](emitter, op)
     return emitter.steps
@@ -51,21 +53,6 @@ def translate(program: ops.Program, tuning: Tuning, fast: bool) -> list[Step]:
 def _same(op: ops.Op, names: str) -> dict[str, Any]:
     """The fields that the op and the C struct call by one name."""
     return {name: getattr(op, name) for name in names.split()}
-
-
-def _pool(emitter: Emitter, op: ops.Pool | ops.PoolGrad) -> None:
-    fields = _same(op, "tables indices p")
-    reducer = "squares" if op.reducer == "power" and op.p == 2 else op.reducer
-    fields.update(reducer=f"REDUCE_{reducer.upper()}", is_signed=op.signed)
-    if isinstance(op, ops.Pool):
-        kernel, writes, source, target = "pool", "target indices", op.x, op.y
-    else:
-        kernel, writes, source, target = "pool_grad", "target", op.dy, op.dx
-        fields.update(x=op.x, y=op.y)
-    fields.update(source=source, target=target, channels=target.shape[-1])
-    cycles = emitter.cycles.pool * (emitter.vectors(source) + emitter.vectors(target))
-    parts = target.shape[1] * target.shape[2]
-    emitter.call(kernel, "Pool", writes, fields, cycles=cycles, parts=parts)
 
 
 def _resample(emitter: Emitter, op: ops.Resample) -> None:
@@ -196,8 +183,6 @@ def _tally(emitter: Emitter, op: ops.Tally) -> None:
 
 _TRANSLATORS: dict[type[ops.Op], Callable[[Emitter, Any], None]] = {
     SparseGrad: sparse_gradient,
-    ops.Pool: _pool,
-    ops.PoolGrad: _pool,
     ops.Resample: _resample,
     ops.Warp: _warp,
     ops.Gather: _index,

@@ -76,6 +76,9 @@ def cases() -> Iterator[Case]:
     yield _case("conv2d-groups-wide", 1, (48, 24), _same(5), Sliding(6, 2), groups=3)
     yield _case("conv2d-depthwise", 3, (17, 17), _same(7), _same(9), groups=17)
     yield _case("conv2d-depthwise-strided", 19, (40, 40), _same(5, 3, 2), _same(6, 5, 2), groups=40)
+    for kernel, stride, height, width in ((3, 2, 9, 18), (5, 1, 11, 3), (5, 2, 8, 7)):
+        axes = _same(height, kernel, stride), _same(width, kernel, stride)
+        yield _case(f"conv2d-depthwise-{kernel}x{kernel}s{stride}", 2, (19, 19), *axes, groups=19)
     dilated = Sliding(7, 3, 1, 2, 1), Sliding(5, 2)
     yield _case("conv2d-depthwise-multiplier", 3, (3, 6), *dilated, groups=3, bias=False)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.backends.conformance.sketch import Case, Sketch
-from minidnn.buffers import Array, Buffer
+from minidnn.buffers import Array, Buffer, Shape
 from minidnn.ir.tables import Connections, Sliding
 
 SAME = ops.Window(before=(0, 1, 1))
@@ -73,6 +73,26 @@ def _activated(sketch: Sketch, function: str, a: float = 0.0, shared: bool = Fal
         sketch.add(ops.Binary("add", linear, y, sketch.output("sum", shape)))
 
 
+def _normed(sketch: Sketch, function: str, shape: Shape, a: float = 0.0, b: float = 0.0) -> None:
+    """Batch norm and an activation, forward and backward."""
+    x, dy, channels = sketch.input("x", shape), sketch.input("dy", shape), shape[-1]
+    scale, shift = sketch.weights(channels), sketch.weights(channels)
+    dscale, dshift = sketch.gradient(channels), sketch.gradient(channels)
+    mean, variance = (sketch.output(name, (channels,), batched=False) for name in ("m", "v"))
+    linear, active, dlinear = (sketch.temporary(shape) for _ in range(3))
+    saved = active if function in ops.GRADIENT_FROM_OUTPUT else linear
+    dx = sketch.output("dx", shape)
+    sketch.add(
+        ops.Moments(x, mean, variance),
+        ops.Norm(x, mean, variance, scale, shift, linear, 1e-3),
+        ops.Map(function, linear, active, a, b),
+        ops.Map("affine", active, sketch.output("y", shape), 2.0),
+        ops.MapGrad(function, saved, dy, dlinear, a, b),
+        ops.NormGradWeights(x, mean, variance, dlinear, dscale, dshift, 1e-3),
+        ops.NormGradData(x, mean, variance, scale, dlinear, dscale, dshift, dx, 1e-3),
+    )
+
+
 def _remember(memo: dict[Any, Any], x: Array, weights: Array) -> tuple[Array, Array]:
     memo["x"] = x.copy()
     return x[::-1] * weights, x.sum(axis=0)
@@ -109,4 +129,7 @@ def cases() -> Iterator[Case]:
     yield Case("matmul-then-relu", _activated, function="relu")
     yield Case("matmul-then-leaky_relu", _activated, 19, function="leaky_relu", a=0.25)
     yield Case("matmul-then-relu-shared", _activated, function="relu", shared=True)
+    yield Case("norm-then-clip", _normed, 19, function="clip", shape=(9, 11), a=-0.5, b=1.0)
+    for function, shape in (("silu", (45, 72)), ("hard_swish", (7, 3)), ("tanh", (85, 37))):
+        yield Case(f"norm-then-{function}", _normed, function=function, shape=shape)
     yield Case("host-and-pause", _host)

@@ -40,11 +40,11 @@ INLINE void load_filter(int kernel, const Patch *p, Filter w) {
             w[i][j] = load_pixel(p, p->weights + i * p->across.tap_step + j * p->along.tap_step);
 }
 
-// The lines of x that a line of outputs reads through `count` lines of taps, from `tap` on.
-INLINE void find_lines(int count, int stride, const Patch *p, ptrdiff_t line, int tap,
+// The lines of x that a line of outputs reads.
+INLINE void find_lines(int kernel, int stride, const Patch *p, ptrdiff_t line,
                        const float *lines[]) {
-    EACH_OF(i, count) {
-        ptrdiff_t at = line * stride + tap + i - p->across.before;
+    EACH_OF(i, kernel) {
+        ptrdiff_t at = line * stride + i - p->across.before;
         lines[i] = is_inside(at, p->across.inputs) ? p->x + at * p->across.input_step : p->zeros;
     }
 }
@@ -60,7 +60,7 @@ INLINE void filter_lines(int kernel, int stride, const Patch *p) {
     load_filter(kernel, p, w);
     for (ptrdiff_t line = p->lines.start; line < p->lines.stop; line++) {
         const float *lines[MAX_TAPS];
-        find_lines(kernel, stride, p, line, 0, lines);
+        find_lines(kernel, stride, p, line, lines);
         const char *ahead = claim_line(p, p->weights);
         float *y = p->y + line * p->across.output_step + p->steps.start * p->along.output_step;
         vec sums[MAX_TAPS] = {0};
@@ -125,13 +125,13 @@ INLINE void spread_lines(int kernel, const Patch *p) {
     }
 }
 
-// Adds to `count` lines of the weights' gradient, from `tap` on, in the lanes that are `own`.
-INLINE void correlate_lines(int kernel, int stride, int count, const Patch *p, int tap, ivec own) {
+// Adds to the weights' gradient, in the lanes that are `own`.
+INLINE void correlate_lines(int kernel, int stride, const Patch *p, ivec own) {
     int ages = ages_of(kernel, stride);
     Filter sums = {0};
     for (ptrdiff_t line = p->lines.start; line < p->lines.stop; line++) {
         const float *lines[MAX_TAPS], *next = p->dy + line * p->across.output_step;
-        find_lines(count, stride, p, line, tap, lines);
+        find_lines(kernel, stride, p, line, lines);
         const char *ahead = claim_line(p, p->y);
         vec dy[MAX_TAPS] = {0};
         for (ptrdiff_t step = 0; step < p->along.outputs + ages - 1; step++) {
@@ -145,7 +145,7 @@ INLINE void correlate_lines(int kernel, int stride, int count, const Patch *p, i
             EACH_OF(r, stride) {
                 ptrdiff_t at = step * stride + r - p->along.before;
                 if (is_inside(at, p->along.inputs))
-                    EACH_OF(i, count) {
+                    EACH_OF(i, kernel) {
                         vec x = load_pixel(p, lines[i] + at * p->along.input_step);
                         EACH_OF(age, ages_of(kernel - r, stride))
                             sums[i][age * stride + r] += x * dy[age];
@@ -153,23 +153,20 @@ INLINE void correlate_lines(int kernel, int stride, int count, const Patch *p, i
             }
         }
     }
-    EACH_OF(i, count)
+    EACH_OF(i, kernel)
         EACH_OF(j, kernel) {
-            float *to = p->y + (tap + i) * p->across.tap_step + j * p->along.tap_step;
+            float *to = p->y + i * p->across.tap_step + j * p->along.tap_step;
             store_pixel(p, to, load_pixel(p, to) + where(own, sums[i][j]));
         }
 }
 
 INLINE void slide_patch(Slide slide, int kernel, int stride, const Patch *p, ivec own) {
-    if (slide == FILTER) {
+    if (slide == FILTER)
         filter_lines(kernel, stride, p);
-    } else if (slide == SPREAD) {
+    else if (slide == SPREAD)
         spread_lines(kernel, p);
-    } else {
-        int count = kernel * (kernel + 1) < REGISTERS ? kernel : 1;
-        for (int tap = 0; tap < kernel; tap += count)
-            correlate_lines(kernel, stride, count, p, tap, own);
-    }
+    else
+        correlate_lines(kernel, stride, p, own);
 }
 
 INLINE ptrdiff_t slide_steps(Slide slide, const SlideAxis *axis) {
@@ -228,7 +225,7 @@ INLINE void slide_rows(Slide slide, const DepthwiseArguments *a, const Job *job,
                       out + rows.stop * a->rows.output_step);
 }
 
-// Only FILTER can be cut into parts, and only it takes less than a sample downwards.
+// Only FILTER is cut into parts. Downwards, a block is a whole part.
 INLINE void slide_samples(Slide slide, const DepthwiseArguments *a, const Job *job) {
     Range own = share(job, slide_steps(slide, &a->rows), 1);
     for (ptrdiff_t sample = 0; sample < job->samples; sample++)

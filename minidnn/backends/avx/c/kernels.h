@@ -18,6 +18,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #include "conv.h"
 #include "conv_grad.h"
 #include "depthwise.h"
+#include "disjoint_pool.h"
 #include "losses.h"
 #include "maps.h"
 #include "narrow.h"

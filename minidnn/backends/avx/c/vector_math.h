@@ -56,9 +56,14 @@ INLINE vec quick_exp(vec x) {
 
 INLINE vec vector_sigmoid(vec x) { return 1 / (1 + quick_exp(-x)); }
 
+// From 1 - exp(-2 |x|), which keeps its digits near 0 and cannot overflow.
 INLINE vec vector_tanh(vec x) {
-    vec grown = vector_expm1(2 * magnitude(x));
-    return with_sign_of(grown / (grown + 2), x);
+    vec whole, r = split_exponent(magnitude(x) * -2.88539008f, &whole), square = r * r;
+    // A minimax fit to (2^r - 1) / r.
+    vec low = 0.693147181f + r * 0.240226498f, middle = 0.0555036991f + r * 0.00961825214f;
+    vec high = 0.00133866482f + r * 0.000153964701f, scale = times_two_to(splat(1), whole);
+    vec lost = (1 - scale) - r * scale * (low + square * (middle + square * high));
+    return with_sign_of(magnitude(lost / (2 - lost)), x);
 }
 
 INLINE vec normal_density(vec x) { return 0.398942280f * quick_exp(-0.5f * x * x); }
