@@ -12,6 +12,7 @@ from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from math import lcm
 from typing import NamedTuple
 
 from minidnn import ops
@@ -158,16 +159,17 @@ class Schedule:
 
     def _parts(self, call: Call) -> int:
         """Into how many tasks a call is cut: for each group, if it runs on groups of samples."""
-        tuning, wanted = self.tuning, self.tuning.parts_per_thread * self.threads
+        tuning = self.tuning
         if not call.grouped:
             worthwhile = int(self._cycles(call) // tuning.part_cycles)
-            return max(min(worthwhile, call.parts, wanted), 1)
+            return max(min(worthwhile, call.parts, tuning.parts_per_thread * self.threads), 1)
         if call in self._passes:
             worthwhile = int(call.cycles * self.group_size // tuning.part_cycles)
             return max(min(worthwhile, call.parts, divide_up(self.threads, tuning.groups)), 1)
         worthwhile = self._parts_of_lone_sample(call) if self.batch == 1 else self._parts_each(call)
         halves = 2 if 2 * self.batch <= tuning.groups else 1
-        parts = min(worthwhile, call.parts, max(wanted // self.batch, halves))
+        # The parts of a sample repeat some work, so there are no more than the threads need.
+        parts = min(worthwhile, call.parts, max(lcm(self.threads, 2) // self.batch, halves))
         return max(parts - parts % 2, 1)  # An even number, so that two threads finish together.
 
     def _parts_of_lone_sample(self, call: Call) -> int:
