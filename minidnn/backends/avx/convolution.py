@@ -105,7 +105,7 @@ def _takes_whole_batch(emitter: Emitter, filters: Filters, rows: int) -> bool:
     """Likewise for a product."""
     weights = math.prod(filters.kernel) * filters.depth * filters.columns * filters.groups
     few_rows = rows * emitter.group_size < emitter.tuning.few_rows
-    return few_rows and weights > emitter.tuning.large_weights
+    return few_rows and weights >= emitter.tuning.large_weights
 
 
 # ---- Emitting
@@ -152,6 +152,7 @@ def _multiply(
         fields["indices"] = pool.indices
     out_stride = emitter.per_sample(fields["y"])
     fields["rows"] = geometry.rows(emitter, origins, frame.size, outs, out_stride, cells)
+    fields["has_twins"] = origins.size % 2 == 0 and not np.ptp(origins[1::2] - origins[::2])
 
     # C takes each copy of the reaches for more groups.
     x_moves = geometry.copies(reaches, "origins", frame.shape)

@@ -6,32 +6,55 @@
 
 enum { ROW_BLOCK = 96 }; // Rows that stay in cache while every panel visits them.
 
+// A vector of steps by a vector of columns, from weights whose steps lie side by side.
+OUTLINED void pack_transposed(const float *from, ptrdiff_t column_stride, int steps, int columns,
+                              float *to, ptrdiff_t width) {
+    vec block[LANES];
+    LaneMask mask = first_lanes(steps);
+    EACH_OF(column, LANES) {
+        const float *line = from + least(column, columns - 1) * column_stride;
+        __builtin_prefetch(line + 4 * LANES);
+        block[column] = load_masked(line, mask);
+    }
+    transpose(LANES, block);
+    EACH_OF(step, LANES)
+        if (step < steps)
+            store(to + step * width, where(lane_numbers() < columns, block[step]));
+}
+
+// One tap of one panel.
+INLINE void pack_tap(const PackArguments *a, const float *from, const float *scale, int columns,
+                     float *to) {
+    ptrdiff_t width = panel_vectors(columns) * LANES;
+    for (int at = 0; a->column_stride != 1 && at < columns; at += LANES)
+        for (ptrdiff_t k = 0; k < a->depth; k += LANES)
+            pack_transposed(from + at * a->column_stride + k, a->column_stride,
+                            (int)least(a->depth - k, LANES), (int)least(columns - at, LANES),
+                            to + k * width + at, width);
+    for (ptrdiff_t k = 0; a->column_stride == 1 && k < a->depth; k++)
+        for (int at = 0; at < columns; at += LANES) {
+            const float *line = from + k * a->depth_stride + at;
+            __builtin_prefetch(line + 8 * a->depth_stride);
+            vec weights = load_part(line, columns - at);
+            store(to + k * width + at,
+                  scale ? weights * load_part(scale + at, columns - at) : weights);
+        }
+}
+
 KERNEL(pack, PackArguments) {
     ptrdiff_t panels = divide_up(a->columns, PANEL), depth = (ptrdiff_t)a->tap_count * a->depth;
     Range own = share(job, a->groups * panels, 1);
-    for (ptrdiff_t panel = own.start; panel < own.stop; panel++) {
-        ptrdiff_t group = panel / panels, column = panel % panels * PANEL;
-        int width = (int)least(a->columns - column, PANEL), vectors = panel_vectors(width);
-        const float *source = a->source + a->group_starts[group] + column * a->column_stride;
-        float *to = a->packed + panel * depth * PANEL;
-        for (int tap = 0; tap < a->tap_count; tap++)
-            for (ptrdiff_t k = 0; k < a->depth; k++, to += vectors * LANES) {
-                const float *from = source + a->taps[tap] + k * a->depth_stride;
-                if (a->column_stride == 1) {
-                    for (int at = 0; at < width; at += LANES)
-                        store(to + at, load_part(from + at, width - at));
-                } else if (width == PANEL) {
-                    UNROLL for (ptrdiff_t at = 0; at < PANEL; at++) to[at] =
-                        from[at * a->column_stride];
-                } else {
-                    store(to + (vectors - 1) * LANES, splat(0));
-                    for (ptrdiff_t at = 0; at < width; at++)
-                        to[at] = from[at * a->column_stride];
-                }
-                for (int at = 0; a->scale && at < width; at++)
-                    to[at] *= a->scale[group * a->columns + column + at];
-            }
-    }
+    // Tap by tap, so that the panels find the rest of each row of weights in the cache.
+    for (ptrdiff_t tap = 0; tap < a->tap_count; tap++)
+        for (ptrdiff_t panel = own.start; panel < own.stop; panel++) {
+            ptrdiff_t group = panel / panels, column = panel % panels * PANEL;
+            int columns = (int)least(a->columns - column, PANEL);
+            const float *from = a->source + a->group_starts[group] + column * a->column_stride;
+            float *to = a->packed + panel * depth * PANEL;
+            pack_tap(a, from + a->taps[tap],
+                     a->scale ? a->scale + group * a->columns + column : NULL, columns,
+                     to + tap * a->depth * panel_vectors(columns) * LANES);
+        }
 }
 
 // One panel of one table's samples.
@@ -95,6 +118,12 @@ INLINE void multiply_depthwise(int rows, int vectors, Tile tile, const ConvArgum
     }
 }
 
+INLINE Operands operands_of(int vectors, const ConvArguments *a, const Panel *panel,
+                            ptrdiff_t row) {
+    return (Operands){panel->x, a->rows.in + row, a->steps,
+                      a->depth, panel->packed,    vectors * LANES};
+}
+
 INLINE void sum_tile(int rows, int vectors, ConvKind kind, Tile tile, const ConvArguments *a,
                      const Panel *panel, ptrdiff_t row) {
     EACH_CELL(r, v)
@@ -104,9 +133,7 @@ INLINE void sum_tile(int rows, int vectors, ConvKind kind, Tile tile, const Conv
             prefetch_ahead(a->y + panel->at + a->rows.out[row + r]);
         multiply_depthwise(rows, vectors, tile, a, a->rows.in + row, panel);
     } else {
-        multiply(rows, vectors, tile, panel->x, a->rows.in + row, a->steps, a->depth, panel->packed,
-                 vectors * LANES,
-                 claim_fetches(panel->forecast, a->depth * FETCH_BYTES, panel->packed));
+        multiply(rows, vectors, tile, operands_of(vectors, a, panel, row), panel->forecast);
     }
 }
 
@@ -126,8 +153,8 @@ INLINE void plain_tiles(int vectors, ConvKind kind, const ConvArguments *a, cons
             sum_tile(1, vectors, kind, tile, a, panel, row);
         } else {
             rows = tile_rows(stop - row, vectors);
-            multiply_low(rows, vectors, tile, (vec[2]){panel->bias[0], panel->bias[1]}, panel->x,
-                         a->rows.in + row, a->steps, a->depth, panel->packed, vectors * LANES);
+            Operands operands = operands_of(vectors, a, panel, row);
+            multiply_low(rows, vectors, tile, (vec[2]){panel->bias[0], panel->bias[1]}, &operands);
         }
         for (int r = 0; r < rows; r++) {
             Tile line;
@@ -154,6 +181,17 @@ INLINE void pooled_tiles(int vectors, ConvKind kind, const ConvArguments *a, con
 
 INLINE void conv_panel(int vectors, ConvKind kind, const ConvArguments *a, const Panel *panel,
                        ptrdiff_t row, ptrdiff_t stop) {
+    // Twins leave no very low tile.
+    for (; vectors == 1 && kind != DEPTHWISE && kind != PAIRS && !COMPACT && a->has_twins &&
+           (stop - row == TWIN_ROWS || stop - row >= TWIN_ROWS + FULL_ROWS / 2);
+         row += TWIN_ROWS) {
+        Tile tile;
+        sum_tile(TWIN_ROWS, 1, kind, tile, a, panel, row);
+        if (kind == QUADS)
+            store_pooled(TWIN_ROWS, 1, kind, tile, a, row, panel);
+        else
+            store_tile(TWIN_ROWS, 1, tile, a, a->rows.out + row, panel->at, panel->width);
+    }
     if (kind == PAIRS || kind == QUADS)
         pooled_tiles(vectors, kind, a, panel, row, stop);
     else

@@ -36,13 +36,16 @@ INLINE void accumulate_tile(int rows, int vectors, Tile tile, float *to, ptrdiff
     }
 }
 
+INLINE Operands grad_operands(const GradBlock *block, ptrdiff_t k) {
+    return (Operands){block->x,      block->steps + k, block->origins,
+                      block->pixels, block->dy,        block->dy_stride};
+}
+
 INLINE void grad_tile(int rows, int vectors, const GradBlock *block, ptrdiff_t k) {
     Tile tile;
     EACH_CELL(r, v)
         tile[r][v] = splat(0);
-    multiply(rows, vectors, tile, block->x, block->steps + k, block->origins, block->pixels,
-             block->dy, block->dy_stride,
-             claim_fetches(block->forecast, block->pixels * FETCH_BYTES, block->dy));
+    multiply(rows, vectors, tile, grad_operands(block, k), block->forecast);
     accumulate_tile(rows, vectors, tile, block->dweights + k * block->channels, block->channels,
                     block->width, block->fresh);
 }
@@ -89,14 +92,14 @@ INLINE void grad_panel(bool depthwise, GradBlock block, Range taps) {
             depthwise_grad_taps(rows, block, k);
         } else if (rows < full_height(vectors)) {
             Tile tile;
-            multiply_low(rows, vectors, tile, (vec[2]){0}, block.x, block.steps + k, block.origins,
-                         block.pixels, block.dy, block.dy_stride);
+            Operands operands = grad_operands(&block, k);
+            multiply_low(rows, vectors, tile, (vec[2]){0}, &operands);
             accumulate_low_tile(rows, tile, block.dweights + k * block.channels, block.channels,
                                 block.width, block.fresh);
         } else if (vectors == 2) {
             grad_tile(WIDE_ROWS, 2, &block, k);
         } else {
-            grad_tile(MAX_ROWS, 1, &block, k);
+            grad_tile(FULL_ROWS, 1, &block, k);
         }
     }
 }

@@ -6,7 +6,7 @@
 
 #include "conv.h"
 
-enum { NARROW_WINDOWS = MAX_ROWS / 2 };
+enum { NARROW_WINDOWS = FULL_ROWS / 2 };
 
 INLINE vec doubled(vec v) { return permute(v, lane_numbers() >> 1); }
 INLINE vec side(int right, vec v) { return permute(v, (2 * lane_numbers() + right) & (LANES - 1)); }

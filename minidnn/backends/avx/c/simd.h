@@ -18,6 +18,9 @@
 // One copy for all callers. Each forced inline is compiled again, so rare paths belong here.
 #define OUTLINED static __attribute__((noinline, unused))
 
+// Hides how an address was made, or gcc would compute it again for each load that uses it.
+#define OPAQUE(value) __asm__("" : "+r"(value))
+
 #ifdef USE_DOUBLE
 typedef double real;
 typedef int64_t lane_int;
@@ -51,7 +54,8 @@ INLINE ivec lane_numbers(void) {
 // Each branch defines:
 //   choose(mask, a, b)     a where the mask is set, and b elsewhere
 //   at_least(v, low), at_most(v, high)    NaN in v stays NaN
-//   any(mask), square_root(v)
+//   mask_bits(mask)        one bit for each lane
+//   square_root(v)
 //   permute(v, lanes)      v[lanes[lane]] in each lane
 //   pick(quad, cells)      quad[cells[lane]] in each lane, for cells from 0 to 3
 //   load_few(from, count), store_few(to, v, count)    for count < LANES; other lanes load as 0
@@ -63,7 +67,6 @@ INLINE __mmask16 mask_bits(ivec mask) { return _mm512_movepi32_mask((__m512i)mas
 INLINE vec choose(ivec mask, vec a, vec b) { return _mm512_mask_blend_ps(mask_bits(mask), b, a); }
 INLINE vec at_least(vec v, vec low) { return _mm512_max_ps(low, v); }
 INLINE vec at_most(vec v, vec high) { return _mm512_min_ps(high, v); }
-INLINE bool any(ivec mask) { return mask_bits(mask) != 0; }
 INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
 INLINE vec permute(vec v, ivec lanes) { return _mm512_permutexvar_ps((__m512i)lanes, v); }
 INLINE vec pick(const real *quad, ivec cells) {
@@ -81,7 +84,7 @@ INLINE void store_few(real *to, vec v, int count) {
 INLINE vec choose(ivec mask, vec a, vec b) { return _mm256_blendv_ps(b, a, (vec)mask); }
 INLINE vec at_least(vec v, vec low) { return _mm256_max_ps(low, v); }
 INLINE vec at_most(vec v, vec high) { return _mm256_min_ps(high, v); }
-INLINE bool any(ivec mask) { return _mm256_movemask_ps((vec)mask) != 0; }
+INLINE unsigned mask_bits(ivec mask) { return (unsigned)_mm256_movemask_ps((vec)mask); }
 INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
 INLINE vec permute(vec v, ivec lanes) { return _mm256_permutevar8x32_ps(v, (__m256i)lanes); }
 INLINE vec pick(const real *quad, ivec cells) {
@@ -112,11 +115,11 @@ INLINE void store_few(real *to, vec v, int count) {
 INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 INLINE vec at_least(vec v, vec low) { return choose(v < low, low, v); }
 INLINE vec at_most(vec v, vec high) { return choose(v > high, high, v); }
-INLINE bool any(ivec mask) {
-    lane_int found = 0;
+INLINE unsigned mask_bits(ivec mask) {
+    lane_int bits = 0;
     for (int lane = 0; lane < LANES; lane++)
-        found |= mask[lane];
-    return found != 0;
+        bits |= mask[lane] & 1 << lane;
+    return (unsigned)bits;
 }
 INLINE vec square_root(vec v) {
     for (int lane = 0; lane < LANES; lane++)
@@ -147,6 +150,31 @@ static inline void store_few(real *to, vec v, int count) {
 #ifndef CHEAP_MASKS
 #define CHEAP_MASKS false
 #endif
+
+INLINE bool any(ivec mask) { return mask_bits(mask) != 0; }
+
+// The lanes of a and b in turns: of their first halves, or of their second.
+INLINE vec interleave(vec a, vec b, int half) {
+#ifdef __clang__
+    vec mixed;
+    UNROLL for (int lane = 0; lane < LANES; lane++) mixed[lane] =
+        (lane % 2 ? b : a)[(half * LANES + lane) / 2];
+    return mixed;
+#else
+    ivec lanes = lane_numbers();
+    return __builtin_shuffle(a, b, (lanes >> 1) + (lanes & 1) * LANES + half * LANES / 2);
+#endif
+}
+
+// Rewrites `count` vectors, a power of two, as all their first lanes, then their second, and so on.
+INLINE void transpose(int count, vec *rows) {
+    UNROLL for (int round = 1; round < count; round *= 2) {
+        vec mixed[LANES < 4 ? 4 : LANES];
+        UNROLL for (int i = 0; i < count; i++) mixed[i] =
+            interleave(rows[i / 2], rows[(count + i) / 2], i % 2);
+        UNROLL for (int i = 0; i < count; i++) rows[i] = mixed[i];
+    }
+}
 
 // These touch min(count, LANES) elements, so a loop can pass all that it has left.
 INLINE vec load_part(const real *from, ptrdiff_t count) {

@@ -8,7 +8,7 @@
 #include "kernel.h"
 #include "arguments/sparse.h"
 
-enum { RUN = 16, RUN_VECTORS = RUN / LANES, MAX_RUNS = 6 };
+enum { RUN = 16, RUN_VECTORS = RUN / LANES, MAX_RUNS = REGISTERS * LANES >= 512 ? 10 : 6 };
 enum { WINDOW_BLOCK = 64, FILTER_BLOCK = 64 }; // A block of filters is the bits of one word.
 
 // Calls an inlined function with the number of runs as a constant, so that its sums are registers.
@@ -19,7 +19,22 @@ enum { WINDOW_BLOCK = 64, FILTER_BLOCK = 64 }; // A block of filters is the bits
     case 3: function(3, __VA_ARGS__); break;                                                       \
     case 4: function(4, __VA_ARGS__); break;                                                       \
     case 5: function(5, __VA_ARGS__); break;                                                       \
-    default: function(6, __VA_ARGS__);                                                             \
+    case 6: function(6, __VA_ARGS__); break;                                                       \
+    case 7:                                                                                        \
+        if (MAX_RUNS > 6)                                                                          \
+            function(7, __VA_ARGS__);                                                              \
+        break;                                                                                     \
+    case 8:                                                                                        \
+        if (MAX_RUNS > 6)                                                                          \
+            function(8, __VA_ARGS__);                                                              \
+        break;                                                                                     \
+    case 9:                                                                                        \
+        if (MAX_RUNS > 6)                                                                          \
+            function(9, __VA_ARGS__);                                                              \
+        break;                                                                                     \
+    default:                                                                                       \
+        if (MAX_RUNS > 6)                                                                          \
+            function(10, __VA_ARGS__);                                                             \
     }
 
 // Vector v of run r, for each of the caller's `runs`.
@@ -89,12 +104,14 @@ INLINE void list_winners(const SparseArguments *a, ptrdiff_t at, int windows, Wi
 
 // dweights[filter] += dy * window for each of its winners, in `runs` runs from `first_run` on.
 INLINE void add_windows(int runs, const SparseArguments *a, const float *x, int first_run,
-                        Range filters, bool fresh) {
+                        Range filters, bool fresh, const char *ahead) {
     const float *from[MAX_RUNS];
     UNROLL for (int r = 0; r < runs; r++) from[r] = x + a->runs[first_run + r];
     for (ptrdiff_t filter = filters.start; filter < filters.stop; filter++) {
         const Winners *list = (const Winners *)a->scratch + filter;
         float *to = a->target + (filter * a->run_count + first_run) * RUN;
+        EACH_OF(line, WINDOW_BLOCK * 4 / CACHE_LINE)
+            fetch(&ahead, CACHE_LINE);
         vec sums[MAX_RUNS][RUN_VECTORS];
         if (fresh)
             EACH_VECTOR(r, v)
@@ -120,50 +137,70 @@ KERNEL(sparse_grad_weights, SparseArguments) {
                              (Winners *)a->scratch + filter);
             const float *x = a->source + sample * a->in_stride;
             bool fresh = job->fresh && sample == 0 && first == 0;
+            // The next block's indices were written long ago, by the forward pass.
+            const int *next = a->indices + (sample * a->windows + first + windows) * a->filters;
             for (int run = 0, runs; run < a->run_count; run += runs) {
                 runs = (int)even_block(a->run_count - run, MAX_RUNS);
-                WITH_RUNS(add_windows, runs, a, x, run, own, fresh)
+                WITH_RUNS(add_windows, runs, a, x, run, own, fresh, (const char *)next)
             }
         }
 }
 
-// The filters, of a block, for which a convolution output won, and where its window's dy lies.
+// A convolution output that won: for which filters of a block, where its window starts in dx, and
+// where its pool window's dy lies.
 typedef struct {
     uint64_t filters;
-    const float *dy;
+    int origin, dy;
 } Wins;
 
-// Windows must not overlap, so that each output belongs to at most one.
-INLINE void find_wins(const SparseArguments *a, ptrdiff_t at, int filters, Wins *wins) {
-    memset(wins, 0, (size_t)a->pixels * sizeof *wins);
-    for (int window = 0; window < a->windows; window++, at += a->filters)
-        for (int filter = 0; filter < filters; filter++) {
-            Wins *pixel = &wins[a->indices[at + filter]];
-            pixel->filters |= (uint64_t)(a->dy[at + filter] != 0) << filter;
-            pixel->dy = a->dy + at;
+// One bit for each of the first `count` values that equals `value` in the bits of `mask`.
+INLINE uint64_t matches(const int *values, int count, int mask, int value) {
+    uint64_t bits = 0;
+    UNROLL for (int at = 0; at < FILTER_BLOCK; at += LANES) if (at < count) bits |=
+        (uint64_t)mask_bits((load_indices(values + at, count - at) & mask) == value) << at;
+    return bits;
+}
+
+// Windows must not overlap, so that each output is listed at most once. Returns the list's end.
+INLINE Wins *find_wins(const SparseArguments *a, const int *indices, const float *dy, int filters,
+                       Wins *wins) {
+    for (int at = 0; at < a->windows * a->filters; at += a->filters) {
+        uint64_t left = ~matches((const int *)dy + at, filters, INT32_MAX, 0);
+        for (left &= UINT64_MAX >> (FILTER_BLOCK - filters); left; left &= ~wins++->filters) {
+            int pixel = indices[at + __builtin_ctzll(left)];
+            *wins = (Wins){left & matches(indices + at, filters, -1, pixel), a->origins[pixel], at};
         }
+    }
+    return wins;
 }
 
 // dx[window] += dy * filter for each filter that it won for, likewise.
-INLINE void add_filters(int runs, const SparseArguments *a, const float *filters, int first_run,
-                        float *dx) {
-    const Wins *wins = a->scratch;
-    ptrdiff_t stride = (ptrdiff_t)a->run_count * RUN;
-    for (int pixel = 0; pixel < a->pixels; pixel++) {
-        if (!wins[pixel].filters)
-            continue;
+INLINE void add_filters(int runs, const SparseArguments *a, const Wins *stop, const float *dy,
+                        const float *filters, int first_run, float *dx, Forecast *forecast) {
+    size_t stride = (size_t)a->run_count * RUN;
+    const int *offsets = a->runs + first_run;
+    const Wins *first = a->scratch;
+    const char *ahead = claim_fetches(forecast, (stop - first) * CACHE_LINE, first);
+    filters += first_run * RUN;
+    for (const Wins *wins = first; wins < stop; wins++) {
+        const float *gradients = dy + wins->dy;
+        float *window = dx + wins->origin;
+        OPAQUE(gradients);
+        OPAQUE(window);
         vec sums[MAX_RUNS][RUN_VECTORS];
         EACH_VECTOR(r, v)
             sums[r][v] = splat(0);
-        for (uint64_t left = wins[pixel].filters; left; left &= left - 1) { // Each set bit.
-            int filter = __builtin_ctzll(left);
-            const float *weights = filters + filter * stride + first_run * RUN;
-            float gradient = wins[pixel].dy[filter];
+        fetch(&ahead, CACHE_LINE);
+        uint64_t left = wins->filters;
+        do { // Each set bit.
+            size_t filter = (size_t)__builtin_ctzll(left);
+            const float *weights = filters + filter * stride;
+            OPAQUE(weights);
             EACH_VECTOR(r, v)
-                sums[r][v] += gradient * load(weights + r * RUN + v * LANES);
-        }
+                sums[r][v] += gradients[filter] * load(weights + r * RUN + v * LANES);
+        } while (left &= left - 1);
         EACH_VECTOR(r, v) {
-            float *to = dx + a->origins[pixel] + a->runs[first_run + r] + v * LANES;
+            float *to = window + offsets[r] + v * LANES;
             store(to, load(to) + sums[r][v]);
         }
     }
@@ -174,12 +211,13 @@ KERNEL(sparse_grad_data, SparseArguments) {
         float *dx = a->target + sample * a->in_stride;
         zero(dx, a->in_stride);
         for (ptrdiff_t first = 0; first < a->filters; first += FILTER_BLOCK) {
+            ptrdiff_t at = sample * a->windows * a->filters + first;
             int count = (int)least(a->filters - first, FILTER_BLOCK);
-            find_wins(a, sample * a->windows * a->filters + first, count, a->scratch);
+            const Wins *stop = find_wins(a, a->indices + at, a->dy + at, count, a->scratch);
             const float *filters = a->source + first * a->run_count * RUN;
             for (int run = 0, runs; run < a->run_count; run += runs) {
                 runs = (int)even_block(a->run_count - run, MAX_RUNS);
-                WITH_RUNS(add_filters, runs, a, filters, run, dx)
+                WITH_RUNS(add_filters, runs, a, stop, a->dy + at, filters, run, dx, job->forecast)
             }
         }
     }

@@ -4,16 +4,18 @@
 #include "kernel.h"
 
 // Weights are packed in panels of two vectors. A last panel that fits in one is stored as one.
-enum { PANEL = 2 * LANES, MAX_ROWS = COMPACT ? 4 : 8 };
-enum { WIDE_ROWS = REGISTERS == 32 || COMPACT ? MAX_ROWS : 6 }; // Of a tile with two vectors.
-
+enum { PANEL = 2 * LANES, FULL_ROWS = COMPACT ? 4 : 8 };
+enum { WIDE_ROWS = REGISTERS == 32 || COMPACT ? FULL_ROWS : 6 }; // Of a tile with two vectors.
+// One vector needs more rows to keep as many multiply-adds under way. Such a tile's rows come in
+// pairs, each the same distance apart, as there are too few registers for a pointer each.
+enum { MAX_ROWS = 16, TWIN_ROWS = COMPACT ? 4 : REGISTERS == 32 ? 16 : 12 };
 enum { FETCH_BYTES = 32 }; // Of the forecast, in each step of a product.
 
 typedef vec Tile[MAX_ROWS][2];
 
 INLINE int panel_vectors(ptrdiff_t columns_left) { return columns_left > LANES ? 2 : 1; }
 
-#define FULL_HEIGHT(vectors) (vectors == 2 ? (int)WIDE_ROWS : MAX_ROWS)
+#define FULL_HEIGHT(vectors) (vectors == 2 ? (int)WIDE_ROWS : FULL_ROWS)
 INLINE int full_height(int vectors) { return FULL_HEIGHT(vectors); }
 
 // The height of the next tile. The last two share what is left, since a flat tile cannot hide
@@ -60,43 +62,63 @@ INLINE int lanes_of(int v, int vectors, int width) {
     return v < vectors - 1 ? LANES : width - v * LANES;
 }
 
-// tile[r] += from[r][step] * b, for one step of the reduction.
-INLINE void multiply_step(int rows, int vectors, Tile tile, const float *const from[],
-                          ptrdiff_t step, const float *b) {
+// What a product reads: x[origins[r] + steps[k]] for row r, and b + k * b_stride. A convolution
+// passes pixels as origins and taps as steps; its weight gradient passes them the other way round.
+typedef struct {
+    const float *x;
+    const int *origins, *steps;
+    ptrdiff_t depth;
+    const float *b;
+    ptrdiff_t b_stride;
+} Operands;
+
+// tile[r] += from[r][step] * b. With twins, odd rows read `twin` past the row before.
+INLINE void multiply_step(int rows, int vectors, bool twins, Tile tile, const float *const from[],
+                          ptrdiff_t step, ptrdiff_t twin, const float *b) {
     vec column[2] = {load(b), vectors == 2 ? load(b + LANES) : splat(0)};
+    ptrdiff_t twin_step = step + twin;
+    if (twins)
+        OPAQUE(twin_step);
     EACH_CELL(r, v)
-        tile[r][v] += splat(from[r][step]) * column[v];
+        tile[r][v] +=
+            splat(twins ? from[r / 2][r % 2 ? twin_step : step] : from[r][step]) * column[v];
 }
 
-// tile[r] += the sum over k of x[origins[r] + steps[k]] * b[k]. A convolution passes pixels as
-// origins and taps as steps; its weight gradient passes them the other way round.
-INLINE void multiply(int rows, int vectors, Tile tile, const float *x, const int *origins,
-                     const int *steps, int depth, const float *b, ptrdiff_t b_stride,
-                     const char *ahead) {
-    const float *from[MAX_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) from[r] = x + origins[r];
-    for (const int *step = steps; step < steps + depth; step++, b += b_stride) {
-        fetch(&ahead, FETCH_BYTES);
-        multiply_step(rows, vectors, tile, from, *step, b);
+// Adds the whole product to a tile. A full tile takes two steps a turn, and walks the forecast.
+INLINE void multiply(int rows, int vectors, Tile tile, Operands o, Forecast *forecast) {
+    bool twins = rows > FULL_ROWS;
+    ptrdiff_t twin = twins ? o.origins[1] - o.origins[0] : 0;
+    const float *from[FULL_ROWS], *b = o.b;
+    EACH_OF(r, twins ? rows / 2 : rows) {
+        from[r] = o.x + o.origins[twins ? 2 * r : r];
+        OPAQUE(from[r]);
     }
+    const int *step = o.steps, *stop = o.steps + o.depth;
+    if (rows >= full_height(vectors) && !COMPACT && forecast) {
+        const char *ahead = claim_fetches(forecast, o.depth * FETCH_BYTES, b);
+        for (const int *last = stop - 1; step < last; step += 2, b += 2 * o.b_stride) {
+            fetch(&ahead, 2 * FETCH_BYTES);
+            multiply_step(rows, vectors, twins, tile, from, step[0], twin, b);
+            multiply_step(rows, vectors, twins, tile, from, step[1], twin, b + o.b_stride);
+        }
+    }
+    for (; step < stop; step++, b += o.b_stride)
+        multiply_step(rows, vectors, twins, tile, from, *step, twin, b);
 }
 
 INLINE void multiply_into_copy(int rows, int vectors, Tile copied, const vec start[2],
-                               const float *x, const int *origins, const int *steps, int depth,
-                               const float *b, ptrdiff_t b_stride) {
+                               const Operands *operands) {
     Tile tile;
     EACH_CELL(r, v)
         tile[r][v] = start[v];
-    multiply(rows, vectors, tile, x, origins, steps, depth, b, b_stride, (const char *)b);
+    multiply(rows, vectors, tile, *operands, NULL);
     copy_tile(rows, vectors, tile, copied);
 }
 
 // multiply() for the low tiles at the end of a block, whose every row begins as `start`.
-OUTLINED void multiply_low(int rows, int vectors, Tile tile, const vec start[2], const float *x,
-                           const int *origins, const int *steps, int depth, const float *b,
-                           ptrdiff_t b_stride) {
-    WITH_TILE(multiply_into_copy, rows, vectors, tile, start, x, origins, steps, depth, b,
-              b_stride);
+OUTLINED void multiply_low(int rows, int vectors, Tile tile, const vec start[2],
+                           const Operands *operands) {
+    WITH_TILE(multiply_into_copy, rows, vectors, tile, start, operands);
 }
 
 INLINE void accumulate(float *to, vec v, int lanes, bool fresh) {

@@ -140,22 +140,24 @@ INLINE void store_outputs(const WinogradArguments *a, const Place *place, Square
                 store_line(1, lanes, a, out[i] + j, bias, at + j * t->columns);
 }
 
-// The maxima of windows that are `high` by 2.
-INLINE void store_maxima(int high, const WinogradArguments *a, const Place *place, Square out,
-                         vec bias, ptrdiff_t column, int lanes) {
+// The maxima of the windows, `high` by 2, in the first `rows` and `columns` of a tile.
+INLINE void store_maxima(int high, int rows, int columns, const WinogradArguments *a,
+                         const Place *place, Square out, vec bias, ptrdiff_t column, int lanes) {
     const Tiling *t = &a->tiling;
-    for (int i = 0; i < place->high; i += high) {
-        ptrdiff_t line = (place->image * t->out[0] + place->top + i) / high;
-        ptrdiff_t at = (line * t->out[1] + place->left) / 2 * t->columns + column;
-        for (int j = 0; j < place->wide; j += 2, at += t->columns) {
-            vec cells[4];
-            int corner = (place->top + i) * a->unpooled_width + place->left + j, positions[4];
-            UNROLL for (int cell = 0; cell < 2 * high; cell++) {
-                cells[cell] = out[i + cell / 2][j + cell % 2] + bias;
-                positions[cell] = corner + cell / 2 * a->unpooled_width + cell % 2;
-            }
-            store_maximum(2 * high, cells, positions, &a->epilogue, a->y, a->indices, at, lanes);
+    ptrdiff_t pitch = t->out[1] / 2, line = (place->image * t->out[0] + place->top) / high;
+    ptrdiff_t first = (line * pitch + place->left / 2) * t->columns + column;
+    int corner = place->top * a->unpooled_width + place->left;
+    EACH_OF(window, 2 * high) {
+        int i = window / 2 * 2, j = window % 2 * 2, positions[4];
+        if (i >= rows || j >= columns)
+            continue;
+        vec cells[4];
+        EACH_OF(cell, 2 * high) {
+            cells[cell] = out[i + cell / 2][j + cell % 2] + bias;
+            positions[cell] = corner + (i + cell / 2) * a->unpooled_width + j + cell % 2;
         }
+        store_maximum(2 * high, cells, positions, &a->epilogue, a->y, a->indices,
+                      first + (i / 2 * pitch + j / 2) * t->columns, lanes);
     }
 }
 
@@ -171,9 +173,9 @@ OUTLINED void store_square(const WinogradArguments *arguments, const Place *plac
     if (!a->unpooled_width)
         store_outputs(a, place, out, bias, column, lanes);
     else if (a->tiling.spans[0] > 1)
-        store_maxima(2, a, place, out, bias, column, lanes);
+        store_maxima(2, place->high, place->wide, a, place, out, bias, column, lanes);
     else
-        store_maxima(1, a, place, out, bias, column, lanes);
+        store_maxima(1, 1, place->wide, a, place, out, bias, column, lanes);
 }
 
 OUTLINED void expect_outputs(const WinogradArguments *a, const Place *place, ptrdiff_t column) {
@@ -203,8 +205,12 @@ INLINE void output_planes(int high, int wide, const WinogradArguments *a,
             bool is_sound =
                 !any(~is_finite((top[0] + top[SIDE - 1]) + (bottom[0] + bottom[SIDE - 1])));
             vec bias = a->bias ? load_part(a->bias + column, stop - column) : splat(0);
-            bool is_whole = place->high == side && place->wide == SIDE && stop - column >= LANES;
-            if (high == 6 && is_whole && is_sound && !*blanks && !a->unpooled_width) {
+            // The usual tiles are stored from their registers.
+            bool is_usual = REGISTERS == 32 && is_sound && !*blanks && stop - column >= LANES;
+            if (is_usual && a->unpooled_width) {
+                store_maxima(high == 1 ? 1 : 2, place->high, place->wide, a, place, out, bias,
+                             column, LANES);
+            } else if (is_usual && high < 8 && place->high == side && place->wide == SIDE) {
                 ptrdiff_t at = output_at(t, place) + column,
                           line = (ptrdiff_t)t->out[1] * t->columns;
                 EACH_OF(i, side)

@@ -4,7 +4,7 @@ typedef struct {
     float *packed;
     const int *taps, *group_starts;
     int tap_count, depth, columns, groups;
-    int depth_stride, column_stride;
+    int depth_stride, column_stride; // One of them is 1. Only with the second is there a scale.
 } PackArguments;
 
 typedef struct {
@@ -16,4 +16,5 @@ typedef struct {
     Rows rows;
     Epilogue epilogue;
     int depth, columns, groups; // `columns` are the outputs of one group.
+    int has_twins;              // Whether each odd row reads the same distance past the row before.
 } ConvArguments;
