@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +74,11 @@ def _tiling(op: ops.Conv | ops.ConvGradData | ops.ConvGradWeights, tuning: Tunin
     else:
         y = op.y if isinstance(op, ops.Conv) else op.dy
         tiling = Tiling.of(op.x, y, geometry.forward_reaches(y.shape[1:4], kernel, op.window))
-    return tiling if tiling and tiling.pays(tuning) else None
+    # A sample's outputs must not vary with the batch, so only gradients may count on it.
+    samples = 1
+    if tiling and tiling.is_large(tuning) and not isinstance(op, ops.Conv):
+        samples = divide_up(op.dy.shape[0], tuning.winograd_tiles)
+    return tiling if tiling and tiling.pays(samples, tuning) else None
 
 
 def pools_in_registers(conv: ops.Conv, pool: ops.Pool, tuning: Tuning) -> bool:
@@ -85,14 +90,24 @@ def pools_in_registers(conv: ops.Conv, pool: ops.Pool, tuning: Tuning) -> bool:
     return not is_depthwise and geometry.small_windows(pool.tables) is not None
 
 
+def sparse_pays(gradients: Sequence[ops.Op], unpool: ops.PoolGrad, tuning: Tuning) -> bool:
+    """Whether visiting a max pool's winners beats Winograd on all of its cells."""
+    for op in gradients:
+        if isinstance(op, ops.ConvGradWeights) and (tiling := _tiling(op, tuning)):
+            vectors = math.prod(unpool.dy.shape[1:4]) * op.dweights.size / tuning.lanes
+            return vectors * tuning.cycles.sparse_product < tiling.cycles(tuning)
+    return True
+
+
 def _choose_pooled(filters: Filters, origins: Array, lanes: int) -> str:
     """`origins` has a row for each window of the pool."""
     if origins.shape[1] == 2:
         return "conv_pool2"
     # One vector can hold two outputs that read neighbouring floats.
     are_neighbours = (origins[:, 1::2] - origins[:, ::2] == 1).all()
+    are_alike = not np.ptp(origins[:, 2] - origins[:, 0])
     fits_twice = filters.groups == 1 and 2 * filters.columns <= lanes
-    return "conv_pool4_narrow" if are_neighbours and fits_twice else "conv_pool4"
+    return "conv_pool4_narrow" if are_neighbours and are_alike and fits_twice else "conv_pool4"
 
 
 def sums_whole_batch(emitter: Emitter, dweights: Buffer, rows: int) -> bool:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from minidnn import ops
-from minidnn.backends.avx.convolution import pools_in_registers
+from minidnn.backends.avx.convolution import pools_in_registers, sparse_pays
 from minidnn.backends.avx.depthwise import slides
 from minidnn.backends.avx.fused import ActivatedNormGrad, Epilogue, Fused, SparseGrad
 from minidnn.backends.avx.tuning import Tuning
@@ -30,7 +30,7 @@ _ACTIVATIONS = {
 
 
 def fuse(program: ops.Program, tuning: Tuning) -> ops.Program:
-    program = _with_sparse_gradients(relu_after_pool(fold_norms(program)))
+    program = _with_sparse_gradients(relu_after_pool(fold_norms(program)), tuning)
     return _with_epilogues(_with_activated_norms(program), tuning)
 
 
@@ -149,7 +149,7 @@ def _norm_before(grad: ops.MapGrad, rewrite: Rewrite) -> ops.Norm | None:
     return norm if isinstance(norm, ops.Norm) and norm.y.identity == value.identity else None
 
 
-def _with_sparse_gradients(program: ops.Program) -> ops.Program:
+def _with_sparse_gradients(program: ops.Program, tuning: Tuning) -> ops.Program:
     """A convolution under a max pool takes its gradients straight from the pool's winners."""
     rewrite = Rewrite(program)
     for unpool in (op for op in program.ops if isinstance(op, ops.PoolGrad)):
@@ -160,6 +160,7 @@ def _with_sparse_gradients(program: ops.Program) -> ops.Program:
             and (unpool.dy.storage.space is Space.TEMPORARY or rewrite.in_one_phase(unpool, *convs))
             and _leaves_few_winners(unpool)
             and all(_can_be_sparse(op, unpool) for op in convs)
+            and sparse_pays(convs, unpool, tuning)
         ):
             rewrite.changes[unpool] = []
             for conv in convs:

@@ -123,7 +123,7 @@ def _quad_weight_gradient(
         "steps": table(steps),
         "corners": table(quads[:, 0]),
         "origins": table(origins[:, 0]),
-        "scratch": scratch(5 * block * emitter.lanes + 4 * (span + emitter.lanes)),
+        "scratch": scratch(4 * (block * emitter.lanes + span)),
         "cells": (quads[0] - quads[0, 0]).tolist(),
         "shifts": (origins[0] - origins[0, 0]).tolist(),
         "depth": steps.size,

@@ -18,7 +18,7 @@ class Cycles:
     linear_map, curved_map = 2, 15
     resample, draw = 1.5, 20
     moments, norm, norm_grad, norm_grad_weights, bias_grad = 2, 3, 4, 3, 1
-    sparse_winner, quad = 3, 1
+    sparse_product, sparse_winner, quad = 0.55, 3, 1
     # For each element.
     pack, transposing_pack, sparse_pack, sparse_unpack, sparse_copy = 0.2, 0.3, 2, 2, 1 / 3
     strided, fill, index, jitter, warp = 0.5, 0.25, 2, 0.5, 2

@@ -75,12 +75,12 @@ class Tiling(NamedTuple):
         products = outs * (self.inputs * cost.multiply_add + cost.winograd_out)
         return self.tiles * (self.planes * (products + ins * cost.winograd_in) + cost.winograd_tile)
 
-    def pays(self, tuning: Tuning) -> bool:
-        """By a model of their cycles. It ignores the batch, so that results do not vary with it."""
+    def pays(self, samples: int, tuning: Tuning) -> bool:
+        """By a model of their cycles, for at least so many samples at once."""
         products = self.images * math.prod(self.target) * math.prod(self.kernel) * self.inputs
         direct = products * divide_up(self.columns, tuning.lanes) * tuning.cycles.multiply_add
         saves = tuning.winograd_margin * self.cycles(tuning) < direct
-        has_tiles = self.tiles >= tuning.winograd_tiles or self.is_large(tuning)
+        has_tiles = samples * self.tiles >= tuning.winograd_tiles
         return saves and has_tiles and self.inputs >= tuning.winograd_inputs
 
     def can_pool(self, pool: ops.Pool) -> bool:

@@ -16,7 +16,7 @@ OUTLINED void pack_transposed(const float *from, ptrdiff_t column_stride, int st
         __builtin_prefetch(line + 4 * LANES);
         block[column] = load_masked(line, mask);
     }
-    transpose(LANES, block);
+    transpose(block);
     EACH_OF(step, LANES)
         if (step < steps)
             store(to + step * width, where(lane_numbers() < columns, block[step]));
@@ -144,6 +144,13 @@ INLINE void plain_tiles(int vectors, ConvKind kind, const ConvArguments *a, cons
         Tile tile;
         sum_tile(rows, vectors, kind, tile, a, panel, row);
         store_tile(rows, vectors, tile, a, a->rows.out + row, panel->at, panel->width);
+    }
+    // A Dense layer often has no more, and so few steps that the stores count.
+    if (kind == DENSE && !COMPACT && stop - row == FULL_ROWS / 2) {
+        Tile tile;
+        sum_tile(FULL_ROWS / 2, vectors, kind, tile, a, panel, row);
+        store_tile(FULL_ROWS / 2, vectors, tile, a, a->rows.out + row, panel->at, panel->width);
+        return;
     }
     // The rest is stored row by row, so that every height shares that code.
     for (; row < stop; row += rows) {

@@ -6,22 +6,26 @@
 
 #include "conv.h"
 
-enum { NARROW_WINDOWS = FULL_ROWS / 2 };
+enum { NARROW_WINDOWS = TWIN_ROWS / 2 };
 
 INLINE vec doubled(vec v) { return permute(v, lane_numbers() >> 1); }
 INLINE vec side(int right, vec v) { return permute(v, (2 * lane_numbers() + right) & (LANES - 1)); }
 
 INLINE void narrow_tile(int windows, const ConvArguments *a, const Panel *panel, ptrdiff_t row) {
     vec sums[MAX_ROWS];
-    const float *from[MAX_ROWS], *packed = panel->packed;
-    UNROLL for (int r = 0; r < 2 * windows; r++) {
-        sums[r] = doubled(panel->bias[0]);
-        from[r] = panel->x + a->rows.in[row + 2 * r];
+    const float *from[FULL_ROWS], *packed = panel->packed;
+    ptrdiff_t line = a->rows.in[2] - a->rows.in[0]; // The same in every window.
+    EACH_OF(window, windows) {
+        sums[2 * window] = sums[2 * window + 1] = doubled(panel->bias[0]);
+        from[window] = panel->x + a->rows.in[row + QUADS * window];
+        OPAQUE(from[window]);
     }
     for (const int *step = a->steps; step < a->steps + a->depth; step++, packed += LANES) {
         vec weights = doubled(load(packed));
-        UNROLL for (int r = 0; r < 2 * windows; r++) sums[r] +=
-            splat_two(from[r] + *step) * weights;
+        ptrdiff_t upper = *step, lower = upper + line;
+        OPAQUE(lower);
+        EACH_OF(r, 2 * windows)
+            sums[r] += splat_two(from[r / 2] + (r % 2 ? lower : upper)) * weights;
     }
     UNROLL for (int window = 0; window < windows; window++) {
         Tile tile;
@@ -41,8 +45,10 @@ KERNEL(conv_pool4_narrow, ConvArguments) {
             .bias = {a->bias ? load_few(a->bias, a->columns) : splat(0)},
         };
         Range own = share(job, count, TILE);
-        for (; own.start + TILE <= own.stop; own.start += TILE)
-            narrow_tile(NARROW_WINDOWS, a, &panel, own.start);
+        // The last tile overlaps the one before it.
+        for (bool fits = own.start + TILE <= own.stop; fits && own.start < own.stop;
+             own.start += TILE)
+            narrow_tile(NARROW_WINDOWS, a, &panel, least(own.start, own.stop - TILE));
         for (; own.start < own.stop; own.start += QUADS)
             narrow_tile(1, a, &panel, own.start);
     }

@@ -7,19 +7,18 @@
 #include "conv_grad.h"
 #include "arguments/quads.h"
 
-enum { CELLS = 4 };
-#define QUAD_HEIGHT(vectors) (vectors == 2 && REGISTERS < 32 ? 5 : 9)
+enum { CELLS = 4, QUAD_ROWS = REGISTERS == 32 ? 8 : 5 };
 
 // For one window and a panel of filters: the gradients, and the cell that each belongs to.
 typedef struct {
     loose_vec gradients[2], cells[2];
-    int origin, padding[LANES - 1]; // In the block's quads.
 } Choices;
 
 // A block of windows and a panel of filters.
 typedef struct {
     const float *quads;
     const Choices *choices;
+    const int *origins;
     float *dweights;
     int windows, width;
     bool fresh;
@@ -27,14 +26,8 @@ typedef struct {
 
 // quads[i] holds what the four cells read where the first reads x[i].
 INLINE void make_quads(const QuadArguments *a, const float *x, ptrdiff_t count, float *quads) {
-    for (ptrdiff_t at = 0; at < count; at += LANES) {
-        vec cells[CELLS];
-        EACH_OF(cell, CELLS)
-            cells[cell] = load_part(x + at + a->shifts[cell], count - at);
-        transpose(CELLS, cells);
-        EACH_OF(cell, CELLS)
-            store(quads + CELLS * at + cell * LANES, cells[cell]);
-    }
+    for (ptrdiff_t at = 0; at < count; at++, quads += CELLS)
+        UNROLL for (int cell = 0; cell < CELLS; cell++) quads[cell] = x[at + a->shifts[cell]];
 }
 
 // Which of a window's cells lies `offset` past its first. A comparison gives -1 where it holds.
@@ -42,19 +35,15 @@ INLINE ivec cell_number(const QuadArguments *a, ivec offset) {
     return -((offset > a->cells[0]) + (offset > a->cells[1]) + (offset > a->cells[2]));
 }
 
-INLINE void make_choices(const QuadArguments *a, ptrdiff_t at, ptrdiff_t first, int windows,
+INLINE void make_choices(const QuadArguments *a, ptrdiff_t at, const int *corners, int windows,
                          int width, Choices *choices) {
-    for (int window = 0; window < windows; window++, at += a->filters) {
-        choices[window].origin = CELLS * (a->origins[first + window] - a->origins[first]);
+    for (int window = 0; window < windows; window++, at += a->filters)
         for (int v = 0; v * LANES < width; v++) {
             int lanes = width - v * LANES;
-            // The next block's, which the forward pass wrote long ago.
-            __builtin_prefetch(a->indices + at + windows * a->filters + v * LANES, 0, 2);
             ivec winners = load_indices(a->indices + at + v * LANES, lanes);
             choices[window].gradients[v] = load_part(a->dy + at + v * LANES, lanes);
-            choices[window].cells[v] = (vec)cell_number(a, winners - a->corners[first + window]);
+            choices[window].cells[v] = (vec)cell_number(a, winners - corners[window]);
         }
-    }
 }
 
 // Sums the taps from `tap` on over the block's windows.
@@ -64,13 +53,11 @@ INLINE void quad_tile(int rows, int vectors, const QuadArguments *a, const QuadB
     const float *from[MAX_ROWS];
     EACH_CELL(r, v)
         tile[r][v] = splat(0);
-    EACH_OF(r, rows) {
-        from[r] = block->quads + CELLS * (ptrdiff_t)a->steps[tap + r];
-        OPAQUE(from[r]);
-    }
-    for (const Choices *choices = block->choices, *stop = choices + block->windows; choices < stop;
-         choices++) {
-        ptrdiff_t origin = choices->origin;
+    UNROLL for (int r = 0; r < rows; r++) from[r] =
+        block->quads + CELLS * (ptrdiff_t)a->steps[tap + r];
+    for (int window = 0; window < block->windows; window++) {
+        const Choices *choices = &block->choices[window];
+        ptrdiff_t origin = CELLS * (ptrdiff_t)(block->origins[window] - block->origins[0]);
         EACH_CELL(r, v)
             tile[r][v] += pick(from[r] + origin, (ivec)choices->cells[v]) * choices->gradients[v];
     }
@@ -78,11 +65,11 @@ INLINE void quad_tile(int rows, int vectors, const QuadArguments *a, const QuadB
                     block->width, block->fresh);
 }
 
-OUTLINED void quad_panel(const QuadArguments *a, const QuadBlock *block) {
+INLINE void quad_panel(const QuadArguments *a, const QuadBlock *block) {
     int vectors = panel_vectors(block->width);
     for (ptrdiff_t tap = 0, rows; tap < a->depth; tap += rows) {
-        rows = even_block(a->depth - tap, QUAD_HEIGHT(vectors));
-        WITH_TILE_UP_TO(QUAD_HEIGHT, quad_tile, rows, vectors, a, block, tap)
+        rows = even_block(a->depth - tap, vectors == 2 ? QUAD_ROWS : FULL_ROWS);
+        WITH_TILE(quad_tile, rows, vectors, a, block, tap)
     }
 }
 
@@ -99,13 +86,14 @@ KERNEL(quad_grad_weights, QuadArguments) {
                 QuadBlock block = {
                     .quads = quads,
                     .choices = choices,
+                    .origins = origins,
                     .dweights = a->dweights + column,
                     .windows = windows,
                     .width = (int)least(a->filters - column, PANEL),
                     .fresh = job->fresh && sample == 0 && first == 0,
                 };
                 ptrdiff_t at = (sample * a->windows + first) * a->filters + column;
-                make_choices(a, at, first, windows, block.width, choices);
+                make_choices(a, at, a->corners + first, windows, block.width, choices);
                 quad_panel(a, &block);
             }
         }

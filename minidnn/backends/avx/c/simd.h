@@ -166,13 +166,12 @@ INLINE vec interleave(vec a, vec b, int half) {
 #endif
 }
 
-// Rewrites `count` vectors, a power of two, as all their first lanes, then their second, and so on.
-INLINE void transpose(int count, vec *rows) {
-    UNROLL for (int round = 1; round < count; round *= 2) {
-        vec mixed[LANES < 4 ? 4 : LANES];
-        UNROLL for (int i = 0; i < count; i++) mixed[i] =
-            interleave(rows[i / 2], rows[(count + i) / 2], i % 2);
-        UNROLL for (int i = 0; i < count; i++) rows[i] = mixed[i];
+INLINE void transpose(vec rows[LANES]) {
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        vec mixed[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) mixed[i] =
+            interleave(rows[i / 2], rows[(LANES + i) / 2], i % 2);
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
     }
 }
 

@@ -206,7 +206,7 @@ INLINE void output_planes(int high, int wide, const WinogradArguments *a,
                 !any(~is_finite((top[0] + top[SIDE - 1]) + (bottom[0] + bottom[SIDE - 1])));
             vec bias = a->bias ? load_part(a->bias + column, stop - column) : splat(0);
             // The usual tiles are stored from their registers.
-            bool is_usual = REGISTERS == 32 && is_sound && !*blanks && stop - column >= LANES;
+            bool is_usual = !COMPACT && is_sound && !*blanks && stop - column >= LANES;
             if (is_usual && a->unpooled_width) {
                 store_maxima(high == 1 ? 1 : 2, place->high, place->wide, a, place, out, bias,
                              column, LANES);
