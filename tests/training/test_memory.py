@@ -229,7 +229,7 @@ def test_a_full_cache_keeps_an_epochs_programs_and_drops_the_stalest(
 
 
 def normed(backend):
-    """Its packed weights take 2.4 MB, or five times that with Winograd's."""
+    """Its packed weights take 2.4 MB."""
     return nn.Sequential([nn.Conv2D(256, 3), nn.BatchNorm()], (10, 10, 256), backend, seed=0)
 
 

@@ -9,6 +9,7 @@ enum { WIDE_ROWS = REGISTERS == 32 || COMPACT ? FULL_ROWS : 6 }; // Of a tile wi
 // One vector needs more rows to keep as many multiply-adds under way. Such a tile's rows come in
 // pairs, each the same distance apart, as there are too few registers for a pointer each.
 enum { MAX_ROWS = 16, TWIN_ROWS = COMPACT ? 4 : REGISTERS == 32 ? 16 : 12 };
+enum { SHORT_DEPTH = 12 }; // Shorter products do not repay the setting up of a faster loop.
 enum { FETCH_BYTES = 32 }; // Of the forecast, in each step of a product.
 
 typedef vec Tile[MAX_ROWS][2];
@@ -94,7 +95,7 @@ INLINE void multiply(int rows, int vectors, Tile tile, Operands o, Forecast *for
         OPAQUE(from[r]);
     }
     const int *step = o.steps, *stop = o.steps + o.depth;
-    if (rows >= full_height(vectors) && !COMPACT && forecast) {
+    if (rows >= full_height(vectors) && !COMPACT && forecast && o.depth >= SHORT_DEPTH) {
         const char *ahead = claim_fetches(forecast, o.depth * FETCH_BYTES, b);
         for (const int *last = stop - 1; step < last; step += 2, b += 2 * o.b_stride) {
             fetch(&ahead, 2 * FETCH_BYTES);
