@@ -24,6 +24,8 @@ class CachedParallelBuild(build_ext):
         self.compiler.compile = self.compile_in_parallel
         # Time stamps do not show that the compiler or its flags have changed.
         self.force = True
+        for extension in self.extensions:  # Or a failed compilation would install the last one.
+            Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
         super().build_extensions()
 
     def compile_in_parallel(self, sources, *, output_dir, depends, **options):
