@@ -2,6 +2,7 @@
 
 import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
 import minidnn.startup as _startup  # noqa: F401  (first, to cover the imports below)
 from minidnn import data, functional, layers, plot
@@ -9,6 +10,7 @@ from minidnn import math as math  # Not in __all__, where `import *` would hide 
 from minidnn.backends.registry import available_backends, register_backend
 from minidnn.backends.threads import get_num_threads, set_num_threads
 from minidnn.diagnostics.gradient_check import gradient_check
+from minidnn.diagnostics.spellings import missing_name as _missing_name
 from minidnn.errors import (
     BackendError,
     DataError,
@@ -114,3 +116,8 @@ _MOVED = {
 }
 for _old, _new in _MOVED.items():
     _sys.modules[f"minidnn.{_old}"] = _importlib.import_module(f"minidnn.{_new}")
+
+if not _typing.TYPE_CHECKING:  # A type checker would then accept any name.
+
+    def __getattr__(name):
+        raise _missing_name(__name__, name, __all__)

@@ -5,6 +5,7 @@ model predicted for it, and its loss and weights after the rest of that epoch, w
 For a new class or argument, add a new model here and run `python tests/files/make_golden.py`.
 """
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +130,66 @@ def towers(dtype="float32"):
     return net
 
 
+# Format 2.
+
+
+def sequences():
+    front = nn.Sequential(
+        [nn.LogMel(800, bands=4, window=0.02, hop=0.015), nn.Reshape((-1, 4)), nn.LayerNorm(1e-3)],
+        (64, 1),
+        "numpy",
+        name="front",
+    )
+    start = nn.Input((64, 1))
+    branches = [
+        [nn.RNN(2, nonlinearity="relu")],
+        [nn.GRU(2, return_sequences=True), nn.GaussianNoise(0.1), nn.Upsample1D(2)],
+        [nn.LSTM(2, bidirectional=True)],
+        [nn.ConvTranspose1D(2, 3, 2, name="thawed"), nn.Tanh()],
+    ]
+    end = nn.Dense(3)(side_by_side(front(start), branches))
+    net = nn.Graph(start, end, "numpy", seed=7, name="sequences")
+    net.compile(nn.Adam(0.02, eps=1e-4), nn.SoftmaxCrossEntropy(), metrics=["f1", "auc", "top5"])
+    net.get_layer("thawed").trainable = False
+    net.train_step(np.ones((2, 64, 1)) * np.sin(np.arange(64))[:, None], [0, 1])
+    net.get_layer("thawed").trainable = True
+    return net
+
+
+def augmented():
+    layers = [
+        nn.RandomFlip(vertical=True),
+        nn.RandomAffine(20, 0.1, (0.9, 1.1)),
+        nn.RandomColor(0.2, 0.2, 0.2),
+        nn.RandomErase(0.2, p=0.5),
+        nn.Conv2D(4, 3, use_bias=False),
+        nn.GroupNorm(2, 1e-3),
+        nn.Resize((5, 3), align_corners=True),
+        nn.Tanh(),
+        nn.InstanceNorm(1e-3),
+        nn.Resize(2, "nearest"),
+        nn.Flatten(),
+    ]
+    net = nn.Sequential(layers, (6, 6, 3), "numpy", seed=8)
+    net.compile(nn.SGD(0.05, 0.9), nn.Huber(0.5), metrics=["mae"])
+    return net
+
+
+def formulas():
+    start = nn.Input((2, 3))
+    x = nn.Dense(2)(start)
+    mixed = nn.math.exp(-abs(x @ x)) / (2 + x**2) - nn.math.maximum(x[:, ::-1], np.array([0, 0.5]))
+    score = nn.math.mean(mixed) + nn.math.max(x)
+    net = nn.Graph(start, [mixed, score, nn.Sigmoid()(score)], "numpy", seed=9)
+    losses = [
+        lambda y, target: nn.math.mean(abs(y - target) ** 1.5),
+        nn.Dice() + 0.5 * nn.Focal(1.5),
+        nn.BinaryCrossEntropy(),
+    ]
+    net.compile(nn.SGD(0.05), losses)
+    return net
+
+
 MODELS = {
     "classifier": classifier,
     "activations": activations,
@@ -137,6 +198,9 @@ MODELS = {
     "volumes": volumes,
     "towers": towers,
     "towers64": lambda: towers("float64"),
+    "sequences": sequences,
+    "augmented": augmented,
+    "formulas": formulas,
 }
 
 
@@ -156,8 +220,10 @@ def write(name, net):
     if isinstance(net.loss, nn.SoftmaxCrossEntropy | nn.CrossEntropy):
         y = [np.arange(SAMPLES) % 3]
     data = [arrays if len(arrays) > 1 else arrays[0] for arrays in (x, y)]
-    for callbacks in ([], [StopAfterOneBatch()]):
-        net.fit(*data, batch_size=BATCH_SIZE, verbose=False, callbacks=callbacks)
+    with tempfile.TemporaryDirectory() as folder:
+        best = nn.ModelCheckpoint(Path(folder, "best.mdnn"), monitor="loss", save_best_only=True)
+        for callbacks in ([best, nn.ReduceLROnPlateau("loss")], [StopAfterOneBatch()]):
+            net.fit(*data, batch_size=BATCH_SIZE, verbose=False, callbacks=callbacks)
     net.save(FOLDER / f"{name}.mdnn")
 
     groups = {"x": x, "y": y, "output": listed(net.predict(data[0])), "before": net.get_weights()}

@@ -1,4 +1,4 @@
-"""Files of format 1 must open, whole, in every release. Never remake one to make a test pass."""
+"""Files of each format must open, whole, in every release. Never remake one to make a test pass."""
 
 import hashlib
 import re
@@ -24,6 +24,10 @@ DIGESTS = {
     "towers": "0d777f458fe26d76",
     "towers64": "2437ed9d0fde3c2b",
     "volumes": "40f5b7e6fe4b7505",
+    # Format 2.
+    "augmented": "f02389910713c153",
+    "formulas": "41d3061ae2bd76b4",
+    "sequences": "4f6f6d139d354d42",
 }
 
 
@@ -82,17 +86,19 @@ def test_nothing_is_lost_by_loading_and_saving(name, tmp_path):
     assert_holds(*map(serialization.read, (tmp_path / "again", GOLDEN / f"{name}.mdnn")))
 
 
+def types_in(value):
+    if isinstance(value, dict):
+        return {*([value["type"]] if "config" in value else []), *types_in(list(value.values()))}
+    return set().union(*map(types_in, value)) if isinstance(value, list | tuple) else set()
+
+
 def test_every_built_in_class_is_in_a_file():
-    stored, needed = set(), set()
-    for name in DIGESTS:
-        document = serialization.read(GOLDEN / f"{name}.mdnn")
-        training = document["training"]
-        entries = [training["optimizer"], training["schedule"], *training["losses"]]
-        stored |= {entry["type"] for entry in [*document["layers"], *entries] if entry}
+    stored = types_in([serialization.read(GOLDEN / f"{name}.mdnn") for name in DIGESTS])
+    needed = set()
     for family in (classes.LAYER, classes.LOSS, classes.OPTIMIZER, classes.SCHEDULE):
         registered = family.registry.items()
         needed |= {name for name, cls in registered if cls.__module__.startswith("minidnn.")}
-    assert {name for name in needed if not name.startswith("nn.")} == stored
+    assert needed == stored
 
 
 @pytest.fixture(scope="module")
