@@ -1,4 +1,4 @@
-"""From images, in files or in memory, to class names and probabilities."""
+"""From images, sounds and signals, in files or in memory, to class names and probabilities."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from minidnn.buffers import Array, Shape
 from minidnn.data.images import conform, read_image
+from minidnn.data.signals import fitted_signal, is_batch
 from minidnn.errors import ArgumentError, DataError, ShapeError
 from minidnn.model import IMAGE_READING, Model, engine_of
 from minidnn.runtime.arrays import as_array
@@ -23,6 +24,8 @@ from minidnn.training.probabilities import missing_squash
 # The metadata key for [black, white] in the training data, or None if its values were no pixels.
 PIXEL_RANGE = "pixel_range"
 EIGHT_BIT = [0, 255]
+# The metadata key for the samples a second of the sound that a model takes.
+SAMPLE_RATE = "sample_rate"
 _CHANNEL_COUNTS = (1, 3, 4)
 _SOURCES = (str, os.PathLike, bytes, bytearray, memoryview)
 
@@ -67,19 +70,41 @@ def probabilities(net: Model, images: Any) -> Iterator[Array]:
         finite = np.isfinite(outputs).all(axis=1)
         if not finite.all():
             raise DataError(
-                f"classify: image {done + finite.argmin()} gives scores that are NaN or infinite"
+                f"classify: {noun_of(net)} {done + finite.argmin()} gives scores that are NaN or "
+                "infinite"
             )
         yield _as_probabilities(net, outputs)
         done += len(batch)
 
 
 def input_batches(net: Model, images: Any) -> Iterator[Array]:
-    """What `predict` takes for these images, a few at a time."""
-    shape, channels_first = image_shape(net), net.data_format == "channels_first"
-    pixels = (_prepared(net, image, shape) for image in _each(images, shape, channels_first))
-    while chunk := list(itertools.islice(pixels, engine_of(net).chunk)):
+    """What `predict` takes for these images or signals, a few at a time."""
+    channels_first = net.data_format == "channels_first"
+    if takes_signals(net):
+        samples = _signals(net, images)
+    else:
+        shape = image_shape(net)
+        each = _each(images, lambda array: _each_in_array(array, shape, channels_first))
+        samples = (_prepared(net, image, shape) for image in each)
+    while chunk := list(itertools.islice(samples, engine_of(net).chunk)):
         batch = np.stack(chunk)
         yield np.moveaxis(batch, -1, 1) if channels_first else batch
+
+
+def takes_signals(net: Model) -> bool:
+    return not isinstance(net.input, list) and len(net.input.shape) == 2
+
+
+def sample_rate_of(net: Model) -> int | None:
+    """That of the sound which the network takes, if it or its front end says."""
+    rates = (getattr(layer, "sample_rate", None) for layer in net.layers)
+    rate = next(filter(None, (*rates, net.metadata.get(SAMPLE_RATE))), None)
+    return rate if isinstance(rate, int) else None
+
+
+def noun_of(net: Model) -> str:
+    """What messages call one of its samples."""
+    return "image" if not takes_signals(net) else "sound" if sample_rate_of(net) else "signal"
 
 
 def image_shape(net: Model) -> tuple[int, int, int]:
@@ -148,15 +173,29 @@ def _prepared(net: Model, image: Any, shape: tuple[int, int, int]) -> Array:
     return np.asarray(pixels * ((white - black) / 255) + black, net.dtype)
 
 
-def _each(images: Any, shape: tuple[int, int, int], channels_first: bool) -> Iterator[Any]:
-    """Single images, as `fitted` takes them."""
+def _signals(net: Model, signals: Any) -> Iterator[Array]:
+    shape, rate = net.input.shape, sample_rate_of(net)
+
+    def split(array: Any) -> Iterator[Array]:
+        is_turned = net.data_format == "channels_first" and array.shape[-2:-1] == shape[1:]
+        found = (*array.shape[:-2], *array.shape[:-3:-1]) if is_turned else array.shape
+        rows: Iterable[Any] = (
+            range(len(array)) if is_batch(found, shape[1], rate) else [slice(None)]
+        )
+        return (np.asarray(array[row]).T if is_turned else np.asarray(array[row]) for row in rows)
+
+    return (fitted_signal(signal, shape, rate) for signal in _each(signals, split))
+
+
+def _each(images: Any, split: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
+    """Single samples, as `fitted` and `fitted_signal` take them. `split` finds an array's."""
     if isinstance(images, _SOURCES) or hasattr(images, "read") or hasattr(images, "getbands"):
         yield images
     elif _is_numeric(images):
-        yield from _each_in_array(as_array("images", images), shape, channels_first)
+        yield from split(as_array("images", images))
     elif isinstance(images, Iterable) and not isinstance(images, Mapping):
         for item in images:
-            yield from _each(item, shape, channels_first)
+            yield from _each(item, split)
     else:
         raise ArgumentError(
             f"classify: expected paths, bytes, files or arrays, got {type(images).__name__}"

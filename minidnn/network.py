@@ -91,7 +91,7 @@ class Network(Model):
         print(profile(twin, x, y))
 
     def classify(self, images: Any) -> list[Prediction]:
-        """Classify paths, encoded bytes or arrays, prepared as the training images were."""
+        """Classify paths, encoded bytes or arrays, prepared as the training samples were."""
         return classify(self, images)
 
     # Copies.

@@ -17,7 +17,8 @@ from minidnn.serialization.text import printable
 # What a user or the machine can cause. Anything else is our fault, and keeps its traceback.
 EXPECTED_ERRORS = (MinidnnError, OSError, MemoryError)
 _ARGUMENT = re.compile(
-    r"(?<= )(kind|label|files|skip_bad|match_case|depth)=(?:'(\w+)'|(\d+)|True)?(?=[ .,:]|$)"
+    r"(?<= )(kind|label|files|skip_bad|match_case|depth|sample_rate|length|channels)"
+    r"=(?:'(\w+)'|(\d+)|True)?(?=[ .,:]|$)"
 )
 _LISTED = "\n  "  # what starts each item of a list in a message
 

@@ -56,15 +56,15 @@ def show(
 
 
 def class_lines(scores: Scores) -> list[str]:
-    rows: list[list[Any]] = [["class", "images", "recall", "precision", "F1"]]
+    rows: list[list[Any]] = [["class", f"{scores.noun}s", "recall", "precision", "F1"]]
     for name, size, *shares in scores.class_rows():
         rows.append([name, size, *("-" if share is None else f"{share:.1%}" for share in shares)])
-    images = count(len(scores.data), "image" if scores.part == "all" else f"{scores.part} image")
+    noun = scores.noun if scores.part == "all" else f"{scores.part} {scores.noun}"
     majority = scores.names[int(np.argmax(scores.sizes))]
     return [
         *console.table(rows, "<>>>>"),
         "",
-        f"Accuracy {scores.accuracy:.1%} on {images}",
+        f"Accuracy {scores.accuracy:.1%} on {count(len(scores.data), noun)}",
         f"Mean F1 of the classes {scores.by_class.macro('f1'):.1%}",
         f"Majority-class baseline {scores.baseline:.1%} (always answering {majority})",
     ]
@@ -81,4 +81,4 @@ def confusion_lines(scores: Scores) -> list[str]:
         return [title, *console.table(rows, "<" + ">" * len(names))]
     rows = scores.confusions(LISTED_CONFUSIONS)
     title = "The most frequent confusions (--json gives the whole matrix):"
-    return [title, *console.table([["true class", "predicted", "images"], *rows], "<<>")]
+    return [title, *console.table([["true class", "predicted", f"{scores.noun}s"], *rows], "<<>")]

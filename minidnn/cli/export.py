@@ -6,6 +6,7 @@ import argparse
 import os
 
 import minidnn as nn
+from minidnn.classify import sample_rate_of
 from minidnn.cli import console
 from minidnn.errors import ArgumentError
 from minidnn.interop.c import header
@@ -27,6 +28,7 @@ def run(options: argparse.Namespace) -> int:
         **files,
         "input_shape": net.input_shape,
         "data_format": net.data_format,
+        "sample_rate": sample_rate_of(net),
         "class_names": net.class_names,
         "preprocessing": rule,
     }
@@ -57,4 +59,6 @@ def _as_c(net: nn.Network, out: str) -> tuple[dict[str, str], str]:
 
 
 def _input(net: nn.Network) -> str:
-    return f"{net.input_shape}, {net.data_format.replace('_', ' ')}"
+    rate = sample_rate_of(net)
+    sound = f", of sound from -1 to 1 at {rate} Hz" if rate else ""
+    return f"{net.input_shape}, {net.data_format.replace('_', ' ')}{sound}"

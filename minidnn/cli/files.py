@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import minidnn as nn
+from minidnn.classify import takes_signals
 from minidnn.cli import console, locks
 from minidnn.errors import ArgumentError, ModelFileError
 from minidnn.recipes.opening import is_onnx, open_model
@@ -51,7 +52,7 @@ class Destination:
 def open_classifier(path: str, backend: str | None) -> nn.Network:
     """A model to give images to. Most ONNX models from elsewhere expect them to be normalised."""
     net = open_model(path, backend or "auto", console.VOICE)
-    if is_onnx(path) and not scales_pixels(net):
+    if is_onnx(path) and not takes_signals(net) and not scales_pixels(net):
         console.warn(
             f"{path} has no scaling of its own, and gets the pixels as they are. "
             "If it was trained on normalised ones, its answers are wrong"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from minidnn.classify import PIXEL_RANGE
+from minidnn.classify import PIXEL_RANGE, noun_of, sample_rate_of
 from minidnn.cli import console
 from minidnn.diagnostics.reports import parameter_count, summary
 from minidnn.recipes import imagenet, phases
@@ -29,6 +29,7 @@ def run(options: argparse.Namespace) -> int:
         "input_shape": net.input_shape,
         "output_shape": net.output_shape,
         "data_format": net.data_format,
+        "sample_rate": sample_rate_of(net),
         "class_names": net.class_names,
         "parameters": sum(layer["parameters"] for layer in layers),
         "layers": layers,
@@ -44,6 +45,8 @@ def run(options: argparse.Namespace) -> int:
         lines.append(f"Classes: {', '.join(net.class_names)}")
     if pixel_range := net.metadata.get(PIXEL_RANGE):
         lines.append("Takes pixels from {} to {}".format(*pixel_range))
+    if noun_of(net) == "sound" and (rate := sample_rate_of(net)):
+        lines.append(f"Takes {net.input.shape[0] / rate:.3g} seconds of sound at {rate} Hz")
     if credit := net.metadata.get(imagenet.CREDIT):
         lines.append(f"Began as {credit}")
     if net.optimizer:
@@ -54,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
         lines.append(
             f"Trained to {position(net)} with batch size {record.options['batch_size']} "
             f"and seed {record.options['seed']}"
-            + (f": {accuracies[-1]:.1%} on unseen images" if accuracies else "")
+            + (f": {accuracies[-1]:.1%} on unseen {noun_of(net)}s" if accuracies else "")
             + (": only the first phase was kept" if is_discarded else "")
         )
     console.show(options, result, lines)

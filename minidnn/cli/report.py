@@ -68,9 +68,10 @@ def _figures(net: nn.Network, history: History, scores: Scores) -> Iterator[tupl
     if history:
         yield "learning-curves", plot.learning_curves(history)
     if len(scores.names) <= MOST_MATRIX_CLASSES:
-        yield "confusion-matrix", plot.confusion_matrix(list(scores.confusion_rows()), scores.names)
+        counts = list(scores.confusion_rows())
+        yield "confusion-matrix", plot.confusion_matrix(counts, scores.names, noun=scores.noun)
     yield "worst-mistakes", plot.worst_mistakes(net, scores.data.x, scores.data.y)
-    if any(isinstance(layer, nn.Conv2D) for layer in net.layers):
+    if scores.noun == "image" and any(isinstance(layer, nn.Conv2D) for layer in net.layers):
         yield "filters", plot.filters(net)
         yield "feature-maps", plot.feature_maps(net, scores.data.x[0])
         by_class = np.argsort(scores.data.y, kind="stable")
@@ -84,7 +85,7 @@ def _tables(history: History, scores: Scores) -> Iterator[tuple[str, list[Sequen
         epochs = enumerate(zip(*history.values(), strict=True), start=1)
         yield "history", [["epoch", *history], *([epoch, *logs] for epoch, logs in epochs)]
     classes = [["" if cell is None else cell for cell in row] for row in scores.class_rows()]
-    yield "class-scores", [["class", "images", "recall", "precision", "f1"], *classes]
+    yield "class-scores", [["class", f"{scores.noun}s", "recall", "precision", "f1"], *classes]
     if len(names) <= MOST_MATRIX_CLASSES:
         counts = zip(names, scores.confusion_rows(), strict=True)
         yield "confusion-matrix", [["true class", *names], *([name, *row] for name, row in counts)]
@@ -98,4 +99,4 @@ def _tables(history: History, scores: Scores) -> Iterator[tuple[str, list[Sequen
         for row in np.argsort(-scores.probability, kind="stable")
         if scores.predicted[row] != data.y[row]
     ]
-    yield "mistakes", [["image", "true class", "predicted", "probability"], *mistakes]
+    yield "mistakes", [[scores.noun, "true class", "predicted", "probability"], *mistakes]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +18,6 @@ T = TypeVar("T")
 File: TypeAlias = "Path | IO[bytes]"
 
 DEFAULT_SIDE = 64
-_FITTING_SHARE = 0.95  # of the sounds fit in the default length
 _MAX_LISTED = 1000
 
 
@@ -183,9 +180,4 @@ def _common_timing(files: _Files, options: Options) -> tuple[int, int]:
     found = list(files.each(sounds.probe, 0))
     if not found:
         raise files.refusal(", which leaves none")
-    counts = Counter(rate for rate, _ in found)
-    rate = options.sample_rate or max(sorted(counts), key=counts.__getitem__)
-    lengths = sorted(sounds.resampled_length(frames, own, rate) for own, frames in found)
-    length = options.length or lengths[math.ceil(_FITTING_SHARE * len(lengths)) - 1]
-    sounds.check_length(length, rate, files.parts[0].origin)
-    return rate, length
+    return sounds.common_timing(found, options.sample_rate, options.length, files.parts[0].origin)

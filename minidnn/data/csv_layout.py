@@ -19,6 +19,7 @@ LABEL_NAMES = (
     {"class", "classname", "labelname", "target", "category", "digit", "y"},
 )
 INDEX_NAME = re.compile(r"unnamed\d+|level\d|index|idx|(image|sample|row)?id")
+_TIME_NAMES = {"t", "time", "timestamp", "seconds", "step"}
 _NUMBERED_NAME = re.compile(r"(\D*)(\d{1,9})")
 _CHANNEL_NAME = re.compile(r"(.*?)(\d{1,9})(\D*)")
 _MAX_SCATTERED_CLASSES = 32
@@ -57,7 +58,8 @@ class Layout:
         return row.cells == self.header and not all(map(is_number, self.header))
 
 
-def find_layout(table: TextTable, options: Options, *, is_ucr: bool) -> Layout:
+def find_columns(table: TextTable) -> tuple[Layout, list[int]]:
+    """The table, and its columns but for a margin and a named index."""
     head = list(islice(table.rows(), len(table.head)))
     header, samples = _split_head(table, head)
     width = len(header) or Counter(len(row.cells) for row in samples).most_common(1)[0][0]
@@ -71,6 +73,12 @@ def find_layout(table: TextTable, options: Options, *, is_ucr: bool) -> Layout:
         for column in range(margin, width)
         if not (header and INDEX_NAME.fullmatch(names[column]))
     ]
+    return layout, columns
+
+
+def find_layout(table: TextTable, options: Options, *, is_ucr: bool) -> Layout:
+    layout, columns = find_columns(table)
+    header, names = layout.header, [plain(cell) for cell in layout.header]
     if len(columns) < 2:
         raise DataError(
             f"{table.path}: expected a column of labels, and columns of pixels or one that names "
@@ -86,6 +94,24 @@ def find_layout(table: TextTable, options: Options, *, is_ucr: bool) -> Layout:
         layout.label = columns[0] if is_ucr and not header else _label_by_content(layout, columns)
     columns = [column for column in columns if column != layout.label]
     layout.pixels = _numbered_pixels(layout, columns) if header else columns
+    return layout
+
+
+def find_unlabelled(table: TextTable, length: int, channels: int) -> Layout | None:
+    """If each row is just a signal of this size or one step of it, beside any named label."""
+    layout, columns = find_columns(table)
+    if layout.header:
+        others = LABEL_NAMES[0] | LABEL_NAMES[1] | _TIME_NAMES
+        if len(columns) == channels:
+            others = set()
+        elif "x" in map(plain, layout.header):  # Then y is an axis.
+            others = others - {"y"}
+        columns = [column for column in columns if plain(layout.header[column]) not in others]
+    if len(columns) not in (channels, length * channels):
+        return None
+    layout.pixels, layout.noun = columns, "number"
+    if len(columns) > channels and (named := named_channels(layout)):
+        layout.pixels = [column for step in zip(*named, strict=True) for column in step]
     return layout
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from minidnn.data import storage
 from minidnn.data.assembly import image_shape
-from minidnn.data.csv_layout import Layout, find_layout, named_channels
+from minidnn.data.csv_layout import Layout, find_layout, find_unlabelled, named_channels
 from minidnn.data.csv_text import Row, is_number, open_table
 from minidnn.data.parts import Options, Part
 from minidnn.errors import DataError, listing, warn
@@ -67,6 +67,18 @@ def read(files: list[Path], options: Options) -> Part:
     elif options.kind is None and layout.header[layout.pixels[0]].strip().lower().startswith("pix"):
         part.kind = "image"
     return part
+
+
+def read_unlabelled(path: Path, length: int, channels: int) -> NDArray[np.float32] | None:
+    """The rows of a table that `find_unlabelled` recognises, or else None."""
+    layout = find_unlabelled(open_table(path), length, channels)
+    if layout is None:
+        return None
+    marks, samples = _DecimalMarks(layout), layout.samples()
+    blocks = iter(lambda: list(islice(samples, max(1, _BLOCK_CELLS // layout.width))), [])
+    x = storage.concatenate(_parse_pixels(layout, rows, marks) for rows in blocks)
+    marks.check()
+    return x
 
 
 def _check_steps(layout: Layout) -> None:

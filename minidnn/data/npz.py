@@ -10,6 +10,8 @@ import io
 import math
 import tokenize
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,9 +30,27 @@ _CLASS_NAME_KEYS = {"class_names", "classes", "label_names", "target_names"}
 
 def read(files: list[Path], options: Options) -> Part:
     (path,) = files
+    with _opened(path) as archive:
+        return _read_archive(archive)
+
+
+def read_samples(path: Path) -> dict[str, NDArray[Any]]:
+    """The arrays of samples by their names, whether or not they have labels."""
+    with _opened(path) as archive:
+        keys = [key for key in archive.members if key in ("arr_0", "arr_2")] or [
+            key for key in archive.members if _words(key) & _IMAGE_WORDS
+        ]
+        keys = [key for key in keys if not _words(key) & _LABEL_WORDS]
+        if not keys and len(archive.members) > 1:
+            raise DataError(f"{path}: expected an array x, found {listing(list(archive.members))}")
+        return {key: archive.array(key) for key in keys or archive.members}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[_Archive]:
     try:
         with storage.reading(path), path.open("rb") as file:
-            return _read_archive(_Archive(path, file))
+            yield _Archive(path, file)
     except (zipfile.BadZipFile, RuntimeError, UnicodeError, OverflowError) as error:
         raise DataError(f"{path}: the archive is damaged or cut short ({error})") from error
 

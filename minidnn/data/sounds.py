@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, TypeAlias
@@ -25,6 +27,7 @@ _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _CUT_SHORT = re.compile(r"(?:data|SSND) *: (\d+) \(should be (\d+)\)")
 _UNKNOWN_BYTES = 0x7F000000  # A recorder that cannot seek back claims this many, or more.
 _STEPS_PER_SECOND = 100  # in the search for the loudest stretch
+_FITTING_SHARE = 0.95  # of the sounds fit in the default length
 _BLOCK_VALUES = 1 << 18
 
 
@@ -59,6 +62,18 @@ def probe(source: SoundSource) -> tuple[int, int]:
     """A sound's rate and length."""
     with _opened(source) as sound:
         return sound.samplerate, sound.frames
+
+
+def common_timing(
+    found: list[tuple[int, int]], rate: int | None, length: int | None, origin: str
+) -> tuple[int, int]:
+    """For sounds that `probe` found: the rate and length that are given, or else that suit most."""
+    counts = Counter(own for own, _ in found)
+    rate = rate or max(sorted(counts), key=counts.__getitem__)
+    lengths = sorted(resampled_length(frames, own, rate) for own, frames in found)
+    length = length or lengths[math.ceil(_FITTING_SHARE * len(lengths)) - 1]
+    check_length(length, rate, origin)
+    return rate, length
 
 
 def decode(

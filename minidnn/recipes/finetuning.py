@@ -15,13 +15,14 @@ from minidnn.diagnostics.reports import multiply_adds
 from minidnn.errors import ArgumentError, ModelFileError, ShapeError
 from minidnn.graph.layer import Input, Layer, Tensor
 from minidnn.interop.onnx import from_onnx
+from minidnn.layers.conv import Linear
 from minidnn.model import engine_of
 from minidnn.network import Graph, Network
 from minidnn.recipes import cutting, heads, imagenet, phases
 from minidnn.recipes.models import LEAST_EPOCHS, NAMES, Recipe, Settings, augmentation, run_length
 from minidnn.recipes.opening import is_onnx, open_model
 from minidnn.recipes.pixels import Values, scales_pixels
-from minidnn.recipes.wording import Voice, count, size
+from minidnn.recipes.wording import Voice, count, noun, size
 from minidnn.training.losses import SoftmaxCrossEntropy
 from minidnn.training.optimizers import AdamW
 from minidnn.training.schedules import OneCycle
@@ -91,7 +92,7 @@ def recipe(
         net = _network(base, settings, data, values, voice)
     except ShapeError as error:
         raise ShapeError(
-            f"{settings.model} cannot take images of {size(data.x.shape[1:])}: {error}"
+            f"{settings.model} cannot take {noun(data)}s of {size(data.x.shape[1:])}: {error}"
         ) from None
     if imagenet.CREDIT in base.metadata:
         net.metadata[imagenet.CREDIT] = base.metadata[imagenet.CREDIT]
@@ -100,7 +101,7 @@ def recipe(
     learnt, judged = phases.judging_split(data.y, settings.seed)
     unfreezes = not settings.freeze and (is_asked or is_small)
     if unfreezes and not len(judged):
-        voice.note("With one image a class, only the last layer can be trained")
+        voice.note(f"With one {noun(data)} a class, only the last layer can be trained")
         unfreezes = False
 
     if unfreezes:
@@ -147,7 +148,14 @@ def _network(
 
 
 def _adapted(x: Tensor, base: Network, settings: Settings, values: Values, voice: Voice) -> Tensor:
-    """The data's images, as the base wants them."""
+    """The data's images, as the base wants them. Signals were loaded to suit it."""
+    if len(x.shape) == 2:
+        for name in ("augment", "mean", "std"):
+            if getattr(settings, name):
+                raise ArgumentError(
+                    f"{voice.option(name)} does not apply to fine-tuning on signals"
+                )
+        return x
     height, width, channels = x.shape
     stack = augmentation(x.shape) if settings.augment else []
     if scaling := _scaling(base, settings, values, channels, voice):
@@ -164,7 +172,7 @@ def _adapted(x: Tensor, base: Network, settings: Settings, values: Values, voice
 
 def _safe_rate(net: Network) -> float:
     """Adam moves each weight by about its rate, so the rate must follow the size of the weights."""
-    linear = [item for item in net.layers[:-1] if isinstance(item, layers.Conv2D | layers.Dense)]
+    linear = [item for item in net.layers[:-1] if isinstance(item, Linear)]
     sizes = [float(layer.get_weights()[0].std()) for layer in linear] or [1.0]
     usual = float(np.quantile(sizes, 0.25)) or max(sizes)
     has_norm = any(isinstance(layer, layers.BatchNorm) for layer in net.layers)

@@ -17,7 +17,7 @@ from minidnn.network import Network, Sequential
 from minidnn.recipes import heads
 from minidnn.recipes.models import Settings, augmentation, run_length
 from minidnn.recipes.record import Record, subset
-from minidnn.recipes.wording import Voice, count
+from minidnn.recipes.wording import Voice, count, noun
 
 # The values of `Record.phase`, in their order. The last two are the possible ends.
 HEAD, UNFROZEN, KEPT_HEAD, KEPT_UNFROZEN = "head", "unfrozen", "kept head", "kept unfrozen"
@@ -96,8 +96,8 @@ def keep_the_better(net: Network, record: Record, judged: Dataset, voice: Voice)
     record.phase = KEPT_UNFROZEN if wins else KEPT_HEAD
     verdict = "keeping all" if wins else "that is no clear gain, so keeping the last alone"
     voice.note(
-        f"On {count(len(judged), 'training image')} set aside, training all layers scores "
-        f"{new.accuracy:.1%}, and the last alone {old.accuracy:.1%}: {verdict}"
+        f"On {count(len(judged), f'training {noun(judged)}')} set aside, training all layers "
+        f"scores {new.accuracy:.1%}, and the last alone {old.accuracy:.1%}: {verdict}"
     )
 
 

@@ -10,17 +10,17 @@ import numpy as np
 
 from minidnn.backends.registry import why_unusable
 from minidnn.buffers import Array
-from minidnn.classify import PIXEL_RANGE
+from minidnn.classify import PIXEL_RANGE, SAMPLE_RATE
 from minidnn.data import Dataset
 from minidnn.errors import ArgumentError, DataError, ShapeError, listing
 from minidnn.model import IMAGE_READING
 from minidnn.network import Network, load
-from minidnn.recipes import finetuning, models, phases, pixels
+from minidnn.recipes import finetuning, front_end, models, phases, pixels, signals
 from minidnn.recipes.models import Settings
 from minidnn.recipes.opening import Source, load_for, load_in_detail
 from minidnn.recipes.record import Record, fingerprints, is_unfinished, position, recorded, subset
 from minidnn.recipes.scores import Scores
-from minidnn.recipes.wording import Voice, count, size
+from minidnn.recipes.wording import Voice, count, noun, size
 from minidnn.training.callbacks import Callback
 
 # With a class this many times the size of another, balancing is suggested.
@@ -59,16 +59,23 @@ class Run:
         if record.phase == phases.UNFROZEN:
             learnt, judged = phases.judging_split(training.y, record.options["seed"])
             training = subset(training, learnt)
-        net.fit(
+        learner, unseen = net, self.unseen
+        if halves := front_end.split(net):
+            front, learner = halves
+            training = front_end.features(front, training)
+            unseen = unseen and front_end.features(front, unseen)
+        learner.fit(
             training,
             epochs=max(record.epochs - net.epoch, 0),
             batch_size=record.options["batch_size"],
-            validation_data=self.unseen,
+            validation_data=unseen,
             class_weight="balanced" if record.options["balance"] else None,
-            callbacks=[*callbacks, _Recorder(record, save)],
+            callbacks=[*callbacks, _Recorder(net, record, save)],
             verbose=self.voice.verbose,
             comm=comm,
         )
+        if learner is not net:
+            front_end.copy_state(learner, net)
         if record.phase == phases.UNFROZEN and not is_unfinished(net):
             phases.keep_the_better(net, record, subset(self.training, judged), self.voice)
             record.store(net)
@@ -83,6 +90,8 @@ class Run:
     def advice(self) -> str | None:
         """What would probably give a better model."""
         options, option = self.record.options, self.voice.option
+        if self.training.kind != "image":
+            return None
         if self.record.phase and not (options["freeze"] or options["unfreeze"]):
             return (
                 f"Only the last layer was trained. {option('unfreeze')} goes on to the others, "
@@ -98,16 +107,22 @@ class Run:
 
 
 class _Recorder(Callback):
-    def __init__(self, record: Record, save: Callable[[Network], None] | None) -> None:
-        self.record, self.save = record, save
+    """`whole` is the network that is trained, or that with its front end."""
+
+    def __init__(
+        self, whole: Network, record: Record, save: Callable[[Network], None] | None
+    ) -> None:
+        self.whole, self.record, self.save = whole, record, save
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         for name, value in logs.items():
             if name != "lr":  # The options decide it, and a resumed record may not have it.
                 self.record.history.setdefault(name, []).append(value)
-        self.record.store(self.network)
+        if self.network is not self.whole:
+            front_end.copy_state(self.network, self.whole)
+        self.record.store(self.whole)
         if self.save and epoch + 1 < self.record.epochs:
-            self.save(self.network)
+            self.save(self.whole)
 
 
 def start(source: Source, settings: Settings, voice: Voice, hold_out: bool = True) -> Run:
@@ -126,25 +141,33 @@ def start(source: Source, settings: Settings, voice: Voice, hold_out: bool = Tru
     if len(np.unique(data.y)) < 2:
         where = f"{source}: " if isinstance(source, str) else ""
         found = f"only {data.class_names[data.y[0]]!r}" if len(data) else "none"
-        raise DataError(f"{where}expected images of two or more classes, found {found}")
+        raise DataError(f"{where}expected {noun(data)}s of two or more classes, found {found}")
     record = Record({}, "", len(data), fingerprints(data))
     if hold_out and data.test is None:
         record.split(data, settings.seed, earlier=Record.of(base) if base else None)
     training, unseen = record.parts(data)
-    values = pixels.measure(training)
-    if base is None:
+    if base is None and data.kind == "signal":
+        net, epochs, batch_size = signals.recipe(settings, training, voice)
+    elif base is None:
+        values = pixels.measure(training)
         net, epochs, batch_size = _named_recipe(settings, training, values, voice)
     else:
+        values = pixels.measure(training)
         recipe, unfreezes = finetuning.recipe(base, settings, training, values, voice)
         net, epochs, batch_size = recipe
         settings, record.phase = settings._replace(unfreeze=unfreezes), phases.HEAD
-    net.class_names, net.metadata[PIXEL_RANGE] = data.class_names, values.pixel_range
-    net.metadata[IMAGE_READING] = pixels.reading(training, values)
-    settled = settings._replace(epochs=epochs, batch_size=batch_size, size=list(data.x.shape[1:3]))
+    net.class_names = data.class_names
+    if data.kind == "image":
+        net.metadata[PIXEL_RANGE] = values.pixel_range
+        net.metadata[IMAGE_READING] = pixels.reading(training, values)
+        settings = settings._replace(size=list(data.x.shape[1:3]))
+    elif data.sample_rate:
+        net.metadata[SAMPLE_RATE] = data.sample_rate
+    settled = settings._replace(epochs=epochs, batch_size=batch_size)
     record.options, record.backend = recorded(settled._asdict()), net.backend
     record.store(net)
     if hold_out and unseen is None:
-        voice.warn("no image can be held out, so the accuracy says nothing about new ones")
+        voice.warn(f"no {noun(data)} can be held out, so the accuracy says nothing about new ones")
     return _announced(Run(net, record, training, unseen, voice))
 
 
@@ -182,9 +205,9 @@ def rejoin(net: Network, record: Record, source: str, voice: Voice) -> Run:
     if data.class_names != names:
         change = f"its classes were {listing(names)}, not {listing(data.class_names)}"
     elif len(data) != record.samples:
-        change = f"it had {count(record.samples, 'image')}, not {len(data):,}"
+        change = f"it had {count(record.samples, noun(data))}, not {len(data):,}"
     elif fingerprints(data) != record.fingerprints:
-        change = "some images or labels have changed"
+        change = f"some {noun(data)}s or labels have changed"
     else:
         return Run(net, record, *record.parts(data), voice)
     raise DataError(f"{source} is not the data that the run began with: {change}")
@@ -207,12 +230,15 @@ def _announced(run: Run) -> Run:
     net, record, training, unseen, voice = run.net, run.record, run.training, run.unseen, run.voice
     purpose = "held out" if record.held_out else "for testing"
     kept = "" if unseen is None else f", {len(unseen):,} more {purpose}"
+    samples = count(len(training), noun(training))
+    rate = f" at {training.sample_rate} Hz" if training.sample_rate else ""
     voice.note(
-        f"Training {record.options['model']} on {net.backend}: {count(len(training), 'image')} "
-        f"of {size(training.x.shape[1:])} in {len(training.class_names)} classes{kept}"
+        f"Training {record.options['model']} on {net.backend}: {samples} "
+        f"of {size(training.x.shape[1:])}{rate} in {len(training.class_names)} classes{kept}"
     )
     sizes = np.unique(training.y, return_counts=True)[1]
     if sizes.max() >= LOPSIDED * sizes.min() and not record.options["balance"]:
         remedy = voice.option("balance")
-        voice.note(f"The classes have {sizes.min():,} to {sizes.max():,} images: try {remedy}")
+        largest = count(sizes.max(), noun(training))
+        voice.note(f"The classes have {sizes.min():,} to {largest}: try {remedy}")
     return run

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from minidnn.buffers import Array
-from minidnn.classify import PIXEL_RANGE, class_labels, probabilities
+from minidnn.classify import PIXEL_RANGE, class_labels, noun_of, probabilities
 from minidnn.data import Dataset
 from minidnn.data.split import fingerprint
 from minidnn.errors import DataError, listing
 from minidnn.network import Network
 from minidnn.recipes import pixels
 from minidnn.recipes.record import Record, digests, subset
-from minidnn.recipes.wording import Voice, count
+from minidnn.recipes.wording import Voice, count, noun
 from minidnn.training.metrics import ClassScores
 
 
@@ -31,6 +31,7 @@ class Scores:
         self, net: Network, data: Dataset, part: str, known: Iterable[Array] | None = None
     ) -> None:
         self.data, self.part, self.names = data, part, class_labels(net)
+        self.noun = noun_of(net)
         blocks = probabilities(net, data.x) if known is None else known
         best = [(rows.argmax(axis=1), rows.max(axis=1)) for rows in blocks]
         self.predicted, self.probability = map(np.concatenate, zip(*best, strict=True))
@@ -78,7 +79,7 @@ class Scores:
         if self.accuracy <= self.baseline < 1:
             voice.warn("the model does no better than always answering the largest class")
         elif missed:
-            voice.warn(f"the model recognises no image of {listing(missed)}")
+            voice.warn(f"the model recognises no {self.noun} of {listing(missed)}")
 
 
 def images_to_score(
@@ -102,7 +103,7 @@ def _choose_images(
         return data, "all"
     if not record.trained:
         if fingerprint(data) == record.fingerprints[0]:
-            voice.warn("the model was trained on these images, so their score flatters it")
+            voice.warn(f"the model was trained on these {noun(data)}s, so their score flatters it")
         return data, "all"
 
     trained, held_out, new = record.origins(digests(data))
@@ -112,12 +113,14 @@ def _choose_images(
         added = f", and not the {len(new):,} added or changed since" if len(new) else ""
         voice.note(
             "The model was trained on this data: scoring only the "
-            f"{count(len(held_out), 'held-out image')}{added} "
-            f"({voice.option('all')} scores every image)"
+            f"{count(len(held_out), f'held-out {noun(data)}')}{added} "
+            f"({voice.option('all')} scores every {noun(data)})"
         )
         return subset(data, held_out), "held-out"
     if len(trained):
-        voice.warn(f"the model was trained on {len(trained):,} of these {len(data):,} images")
+        voice.warn(
+            f"the model was trained on {len(trained):,} of these {len(data):,} {noun(data)}s"
+        )
     return data, "all"
 
 

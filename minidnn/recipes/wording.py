@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from minidnn.data import Dataset
+
 
 def _as_argument(name: str, value: Any = True) -> str:
     return name if value is True else f"{name}={value!r}"
@@ -21,9 +23,14 @@ class Voice(NamedTuple):
     verbose: bool = True  # Whether progress is shown.
 
 
-def count(number: int, noun: str) -> str:
-    plural = "" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s"
-    return f"{number:,} {noun}{plural}"
+def noun(data: Dataset) -> str:
+    """What one of its samples is called."""
+    return "sound" if data.sample_rate else data.kind
+
+
+def count(number: int, thing: str) -> str:
+    plural = "" if number == 1 else "es" if thing.endswith(("s", "ch")) else "s"
+    return f"{number:,} {thing}{plural}"
 
 
 def size(shape: Sequence[int]) -> str:

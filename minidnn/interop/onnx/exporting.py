@@ -11,7 +11,7 @@ import onnx
 
 import minidnn.interop.onnx.recurrent
 import minidnn.interop.onnx.resizing  # Both register their exporters.
-from minidnn.classify import PIXEL_RANGE, reading_of
+from minidnn.classify import PIXEL_RANGE, SAMPLE_RATE, reading_of, sample_rate_of
 from minidnn.errors import ModelFileError
 from minidnn.graph.layer import Layer, Tensor, label
 from minidnn.graph.node import Node
@@ -176,6 +176,8 @@ class _Export:
             written[records.CREDIT] = str(credit)
         if rule := image_rule(self.net):
             written[records.PREPROCESSING] = json.dumps(rule)
+        if rate := sample_rate_of(self.net):
+            written[SAMPLE_RATE] = str(rate)
         if IMAGE_READING in self.net.metadata:
             written[IMAGE_READING] = json.dumps(reading_of(self.net))
         if PIXEL_RANGE in self.net.metadata:

@@ -11,7 +11,7 @@ import onnx
 from minidnn import arguments
 from minidnn.backends import Backend
 from minidnn.buffers import Shape
-from minidnn.classify import PIXEL_RANGE
+from minidnn.classify import PIXEL_RANGE, SAMPLE_RATE
 from minidnn.errors import ArgumentError, DataError, ShapeError
 from minidnn.graph.layer import Tensor
 from minidnn.graph.topology import DATA_FORMATS, Topology
@@ -182,6 +182,8 @@ def _read_notes(source: Source, net: Network) -> None:
     names, pixels = note(records.CLASS_NAMES), note(PIXEL_RANGE)
     if isinstance(names, list) and names_fit(net, names):
         net.class_names = names
+    if type(rate := note(SAMPLE_RATE)) is int and rate > 0:
+        net.metadata[SAMPLE_RATE] = rate
     if isinstance(reading := note(IMAGE_READING), dict):
         net.metadata[IMAGE_READING] = reading
     is_range = (
