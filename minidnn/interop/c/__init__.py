@@ -1,6 +1,6 @@
 """Export to plain C.
 
-`inference` gives a network's ops with constant weights, and `fusion` joins them. `floats` turns
+`fusion` joins the ops that `minidnn.inference` gives, whose weights are constants. `floats` turns
 each into a `calls.Call` of a kernel in `kernels/`. `arena` places the temporaries, and `source`
 and `header` write the two files.
 """

@@ -10,10 +10,10 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.buffers import Buffer, Shape, broadcast_strides, row_major_strides
+from minidnn.inference import inference_program, values_of
 from minidnn.interop.c.calls import Call, Entry, Library, UnsupportedError
 from minidnn.interop.c.convolution import Convolution
 from minidnn.interop.c.fusion import Activation, Fused, fuse
-from minidnn.interop.c.inference import inference_program, values_of
 from minidnn.ir.tables import Connections
 from minidnn.model import Model, engine_of
 

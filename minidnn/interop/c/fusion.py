@@ -9,7 +9,7 @@ import numpy as np
 from minidnn import ops
 from minidnn.buffers import Buffer
 from minidnn.compiler.passes import Rewrite
-from minidnn.interop.c.inference import values_of
+from minidnn.inference import values_of
 from minidnn.ir.tables import Axis, Connections
 
 # A window's row must fit in a tile of registers.
