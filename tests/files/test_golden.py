@@ -92,6 +92,7 @@ def types_in(value):
     return set().union(*map(types_in, value)) if isinstance(value, list | tuple) else set()
 
 
+@pytest.mark.slow  # So it is due before a release, and not with each new layer.
 def test_every_built_in_class_is_in_a_file():
     stored = types_in([serialization.read(GOLDEN / f"{name}.mdnn") for name in DIGESTS])
     needed = set()

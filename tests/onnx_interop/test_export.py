@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from layers.test_contract import CASES as CONTRACT
 from support.onnx_cases import CASES, IMAGE, WINDOW_KINDS, WINDOW_SHAPES, build, windows
 from support.onnx_models import (
     assert_same,
@@ -22,7 +23,6 @@ from support.onnx_models import (
 from support.random_networks import random_graph, random_sequential
 
 import minidnn as nn
-from minidnn.graph.layer import LAYERS
 
 pytestmark = pytest.mark.ci
 Image = pytest.importorskip("PIL.Image")
@@ -45,11 +45,10 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
-def test_the_cases_cover_every_built_in_layer():
-    """ONNX can express them all, so a new layer needs an exporter and a case."""
-    covered = {kind for case in CASES for kind in kinds(build(*case))}
-    built_in = {cls.__name__ for cls in LAYERS.values() if cls.__module__.startswith("minidnn.")}
-    assert covered == built_in
+@pytest.mark.parametrize("name", [name for name, case in CONTRACT.items() if len(case.inputs) == 1])
+def test_each_contract_case(name, path):
+    """Every built-in layer has one. Those of several inputs are among the cases below."""
+    check_both_ways(build(CONTRACT[name].inputs[0], lambda x: CONTRACT[name].connect([x])), path)
 
 
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
