@@ -52,6 +52,7 @@ def cases() -> Iterator[Case]:
         yield _case(name, batch, (inputs, units), Sliding(rows, 1), bias=units != 3)
 
     yield _case("conv1d", 3, (3, 8), Sliding(23, 4))
+    yield _case("conv1d-wide", 3, (24, 40), _same(23, 5))
     yield _case("conv1d-strided-dilated", 19, (8, 17), Sliding(29, 3, 2, 3, 2, 1))
     yield _case("conv1d-stride-above-kernel", 3, (17, 3), Sliding(17, 2, 5))
     yield _case("conv1d-padding-above-kernel", 1, (3, 1), Sliding(4, 2, before=5, after=3))
@@ -64,6 +65,9 @@ def cases() -> Iterator[Case]:
     yield _case("conv2d-3x3-ragged", 3, (17, 40), _same(7), _same(5))
     yield _case("conv2d-3x3-wide", 3, (32, 64), _same(8), _same(6))
     yield _case("conv2d-3x3-valid", 1, (40, 32), Sliding(9, 3), Sliding(11, 3), bias=False)
+    yield _case("conv2d-3x3-large", 3, (96, 80), _same(5), _same(5))
+    yield _case("conv2d-5x5-wide", 3, (24, 40), _same(8, 5), Sliding(11, 5))
+    yield _case("conv2d-4x4-wide", 1, (32, 32), _same(8, 4), _same(8, 4))
     yield _case("conv2d-pointwise", 3, (40, 17), Sliding(5, 1), Sliding(7, 1))
     yield _case("conv2d-pointwise-strided", 3, (8, 16), Sliding(6, 1, 2), Sliding(7, 1, 2))
     yield _case("conv2d-pointwise-padded", 1, (8, 3), Sliding(3, 1, before=1), _same(4, 1))

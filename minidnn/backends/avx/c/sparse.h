@@ -65,8 +65,10 @@ KERNEL(sparse_unpack, SparseLayoutArguments) {
                 const float *from = a->source + (filter * a->rows + row) * padded + at;
                 float *to = a->target + (row * a->row_length + at) * a->filters + filter;
                 vec total = load(from);
-                for (ptrdiff_t copy = 1; copy < a->copies; copy++)
+                for (ptrdiff_t copy = 1; copy < a->copies; copy++) {
+                    __builtin_prefetch(from + copy * size + 8 * RUN);
                     total += load(from + copy * size);
+                }
                 for (ptrdiff_t lane = 0; lane < least(a->row_length - at, LANES); lane++)
                     to[lane * a->filters] = total[lane];
             }
