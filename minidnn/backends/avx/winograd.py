@@ -1,4 +1,4 @@
-"""Setting up Winograd convolution, which computes tiles of 4x4 outputs with fewer products."""
+"""Setting up Winograd convolution, which computes tiles of outputs with fewer products."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from minidnn.backends.avx.tuning import Tuning
 from minidnn.buffers import Buffer, Shape
 
 # As in the C files.
-SIDE, PLANE_GAP, LINE, MAX_PLANES = 4, 16, 16, 64
-SPANS = {1: 1, 2: 6, 3: 6, 4: 8, 5: 8}  # By the number of taps.
+SIDE, PLANE_GAP, LINE, MAX_PLANES = 4, 16, 16, 48
+MOST_TAPS = 5
 
 
 class Tiling(NamedTuple):
@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
     def of(x: Buffer, y: Buffer, reaches: geometry.Reaches) -> Tiling | None:
         """None unless the kernels can do it: among other things, every window must read x."""
         kernel = tuple(reach.taps.size for reach in reaches)
-        if kernel[0] > 1 or kernel[2] == 1 or not {*kernel} <= {*SPANS} or x.shape[1] != y.shape[1]:
+        if kernel[0] > 1 or kernel[2] == 1 or max(kernel) > MOST_TAPS or x.shape[1] != y.shape[1]:
             return None
         for (_, origins, _, shifts, _), length in zip(reaches, x.shape[1:], strict=False):
             if origins[0] + shifts[-1] < 0 or origins[-1] >= length:
@@ -44,8 +44,7 @@ class Tiling(NamedTuple):
 
     @property
     def spans(self) -> Shape:
-        span = SPANS[max(self.kernel)]
-        return (span if self.kernel[0] > 1 else 1, span)
+        return (6 if self.kernel[0] > 1 else 1, 6 if max(self.kernel) <= 3 else 8)
 
     @property
     def planes(self) -> int:
@@ -54,7 +53,8 @@ class Tiling(NamedTuple):
     @property
     def grid(self) -> Shape:
         """Tiles down and across."""
-        sides = (min(span, SIDE) for span in self.spans)
+        down, across = self.spans
+        sides = (down - (across - SIDE) if down > 1 else 1, SIDE)
         return tuple(map(divide_up, self.target, sides))
 
     @property

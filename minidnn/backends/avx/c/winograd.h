@@ -1,4 +1,4 @@
-// Convolution with stride 1 and up to five taps a side, in tiles of 4x4 outputs.
+// Convolution with stride 1 and up to five taps a side, in tiles of up to 4x4 outputs.
 #pragma once
 
 #include "winograd_planes.h"
@@ -191,7 +191,7 @@ INLINE void output_planes(int high, int wide, const WinogradArguments *a,
                           const float *products) {
     const Tiling *t = &a->tiling;
     ptrdiff_t stop = least((panel + 1) * PANEL, t->columns);
-    int side = plain_length(OUTPUTS, high);
+    int side = plain_length(OUTPUTS, high, wide);
     for (const Place *place = places; place < places + tiles; place++, blanks++)
         for (ptrdiff_t column = panel * PANEL; column < stop; column += LANES) {
             if (t->is_cold && !a->unpooled_width && column % LINE == 0 &&
@@ -208,9 +208,9 @@ INLINE void output_planes(int high, int wide, const WinogradArguments *a,
             // The usual tiles are stored from their registers.
             bool is_usual = !COMPACT && is_sound && !*blanks && stop - column >= LANES;
             if (is_usual && a->unpooled_width) {
-                store_maxima(high == 1 ? 1 : 2, place->high, place->wide, a, place, out, bias,
-                             column, LANES);
-            } else if (is_usual && high < 8 && place->high == side && place->wide == SIDE) {
+                store_maxima(high == 1 ? 1 : 2, side < SIDE ? side : place->high, place->wide, a,
+                             place, out, bias, column, LANES);
+            } else if (is_usual && place->high == side && place->wide == SIDE) {
                 ptrdiff_t at = output_at(t, place) + column,
                           line = (ptrdiff_t)t->out[1] * t->columns;
                 EACH_OF(i, side)

@@ -24,7 +24,7 @@ typedef struct {
 } Place;
 
 OUTLINED void find_places(const Tiling *t, ptrdiff_t first, ptrdiff_t count, Place *places) {
-    int side = plain_length(OUTPUTS, t->spans[0]);
+    int side = plain_length(OUTPUTS, t->spans[0], t->spans[1]);
     ptrdiff_t line = first / t->tiles[1], image = line / t->tiles[0];
     int top = (int)(line % t->tiles[0]) * side, left = (int)(first % t->tiles[1]) * SIDE;
     for (Place *place = places; place < places + count; place++) {
@@ -97,7 +97,7 @@ typedef struct {
     bool fresh;
 } Products;
 
-enum { PRODUCT_STRIDE = MAX_SPAN * MAX_SPAN * LANES + PLANE_GAP };
+enum { PRODUCT_STRIDE = MAX_PLANES * LANES + PLANE_GAP };
 
 // Rows lie at fixed offsets and need no pointers, so tiles can be taller than tile.h's.
 #define TALLEST(vectors) (REGISTERS < 32 ? FULL_HEIGHT(vectors) : vectors == 2 ? 12 : LINE)

@@ -1,15 +1,16 @@
-// Winograd's transforms, which give 4 outputs along an axis from a span of 6 inputs and up to 3
-// taps, or from 8 inputs and up to 5 taps. An axis with one tap has a span of 1, and is left alone.
+// Winograd's transforms, which give m outputs along an axis from k taps and a span of m + k - 1
+// inputs. Tiles are 4 outputs wide, from a span of 6 for up to 3 taps, or of 8 for up to 5. They
+// are 1 input high in 1-D, and otherwise 6: a span of 8 both ways would round too coarsely.
 //
 // A span's points are 0, pairs +-p, and infinity. With E_n the matrix that evaluates a polynomial
-// of n coefficients at them, S their scales, and k = span - 3:
-//     y = E_4' [(S E_k w E_k' S) * (B x B')] E_4
-//     dw = E_k' S [(B x B') * (E_4 dy E_4')] S E_k
+// of n coefficients at them, and S their scales:
+//     y = E_m' [(S E_k w E_k' S) * (B x B')] E_m
+//     dw = E_k' S [(B x B') * (E_m dy E_m')] S E_k
 #pragma once
 
 #include "kernel.h"
 
-enum { SIDE = 4, MAX_SPAN = 8, MAX_PAIRS = 3 };
+enum { SIDE = 4, MAX_SPAN = 8, MAX_PLANES = 6 * MAX_SPAN };
 
 typedef vec Square[MAX_SPAN][MAX_SPAN];
 typedef enum { INPUTS, FILTERS, GRADIENTS, OUTPUTS, TAPS } Transform;
@@ -83,12 +84,13 @@ INLINE void combine(int span, int n, const vec *line, vec *out) {
     }
 }
 
-// The length of a line on the side of a transform that is not planes.
-INLINE int plain_length(Transform kind, int span) {
-    return span == 1 || kind == INPUTS ? span : kind == FILTERS || kind == TAPS ? span - 3 : SIDE;
+// The length of a line on the side of a transform that is not planes, in a tile that is `wide`.
+INLINE int plain_length(Transform kind, int span, int wide) {
+    int taps = span == 1 ? 1 : wide + 1 - SIDE;
+    return kind == INPUTS ? span : kind == FILTERS || kind == TAPS ? taps : span + 1 - taps;
 }
 
-INLINE void transform_line(Transform kind, int span, vec *line, vec *out) {
+INLINE void transform_line(Transform kind, int span, int wide, vec *line, vec *out) {
     if (span == 1) {
         out[0] = line[0];
         return;
@@ -98,9 +100,9 @@ INLINE void transform_line(Transform kind, int span, vec *line, vec *out) {
     if (kind == INPUTS)
         interpolate(span, line, out);
     else if (kind == OUTPUTS || kind == TAPS)
-        combine(span, plain_length(kind, span), line, out);
+        combine(span, plain_length(kind, span, wide), line, out);
     else
-        evaluate(span, plain_length(kind, span), line, out);
+        evaluate(span, plain_length(kind, span, wide), line, out);
     if (kind == FILTERS)
         scale_line(span, out);
 }
@@ -121,26 +123,26 @@ typedef struct {
     if (spans[1] == 6)                                                                             \
         spans[0] == 1 ? function(1, 6, __VA_ARGS__) : function(6, 6, __VA_ARGS__);                 \
     else                                                                                           \
-        spans[0] == 1 ? function(1, 8, __VA_ARGS__) : function(8, 8, __VA_ARGS__)
+        spans[0] == 1 ? function(1, 8, __VA_ARGS__) : function(6, 8, __VA_ARGS__)
 
 // From `lanes` of inputs, filters or gradients to planes that lie `plane` apart. Its callers hold
 // no loop, out of which the compiler would hoist a pointer for each plane.
 INLINE void to_planes(int high, int wide, Transform kind, Grid from, Box box, int lanes, float *to,
                       ptrdiff_t plane) {
     LaneMask masks[MAX_SPAN];
-    EACH_OF(j, plain_length(kind, wide))
+    EACH_OF(j, plain_length(kind, wide, wide))
         masks[j] = first_lanes(lanes & -((j >= box.left) & (j < box.right)));
-    // Half of a 6x6 tile fits in the registers. Loading twice costs less than spilling.
-    int share = kind == INPUTS && high == 6 && REGISTERS == 32 ? 3 : wide;
+    // Half of a tile fits in the registers. Loading twice costs less than spilling.
+    int share = kind == INPUTS && high == 6 && REGISTERS == 32 ? wide / 2 : wide;
     EACH_OF(turn, wide / share) {
         Square half;
         const float *cell = from.at;
-        EACH_OF(i, plain_length(kind, high)) {
+        EACH_OF(i, plain_length(kind, high, wide)) {
             vec line[MAX_SPAN];
             if (__builtin_expect(i >= box.top && i < box.bottom, true)) {
-                EACH_OF(j, plain_length(kind, wide))
+                EACH_OF(j, plain_length(kind, wide, wide))
                     line[j] = load_masked(cell + j * from.column, masks[j]);
-                transform_line(kind, wide, line, half[i]);
+                transform_line(kind, wide, wide, line, half[i]);
             } else {
                 EACH_OF(j, wide)
                     half[i][j] = splat(0);
@@ -149,9 +151,9 @@ INLINE void to_planes(int high, int wide, Transform kind, Grid from, Box box, in
         }
         EACH_OF(j, share) {
             vec line[MAX_SPAN], out[MAX_SPAN];
-            EACH_OF(i, plain_length(kind, high))
+            EACH_OF(i, plain_length(kind, high, wide))
                 line[i] = half[i][turn * share + j];
-            transform_line(kind, high, line, out);
+            transform_line(kind, high, wide, line, out);
             EACH_OF(i, high)
                 store(to, out[i]), to += plane;
         }
@@ -165,12 +167,12 @@ INLINE void from_planes(Transform kind, int high, int wide, const float *planes,
         vec line[MAX_SPAN];
         EACH_OF(i, high)
             line[i] = load(planes + (j * high + i) * LANES);
-        transform_line(kind, high, line, half[j]);
+        transform_line(kind, high, wide, line, half[j]);
     }
-    EACH_OF(i, plain_length(kind, high)) {
+    EACH_OF(i, plain_length(kind, high, wide)) {
         vec line[MAX_SPAN];
         EACH_OF(j, wide)
             line[j] = half[j][i];
-        transform_line(kind, wide, line, out[i]);
+        transform_line(kind, wide, wide, line, out[i]);
     }
 }
