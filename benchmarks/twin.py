@@ -93,6 +93,7 @@ def _module(layer: Any, in_place: bool) -> torch.nn.Module:
         case "Conv":
             module = _convolution(layer, make)
         case "BatchNorm":
+            make = torch.nn.BatchNorm1d if len(layer.input.shape) == 1 else make
             module = make(layer.input.shape[-1], layer.eps, layer.momentum)
             _load(module, layer.get_weights())
         case "GroupNorm":
@@ -101,7 +102,7 @@ def _module(layer: Any, in_place: bool) -> torch.nn.Module:
         case "Resize":
             module = torch.nn.Upsample(layer.size, None, layer.mode, layer.align_corners)
         case "MaxPool":
-            module = make(*_window(layer))
+            module = make(*_window(layer), ceil_mode=layer.ceil_mode)
         case "AvgPool":
             module = make(*_window(layer), count_include_pad=layer.count_include_pad)
         case "LPPool":

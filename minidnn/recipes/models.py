@@ -21,17 +21,23 @@ from minidnn.training.optimizers import Adam, AdamW
 from minidnn.training.schedules import OneCycle
 
 NAMES = ("default", "lenet", "convnet")
-PEAK_RATE = 5e-3
+PEAK_RATE, PEAK_RATE_FOR_THUMBNAILS = 5e-3, 1e-2
 # A small data set gets more epochs, so that it is trained for about LEAST_STEPS.
 LEAST_EPOCHS, MOST_EPOCHS, LEAST_STEPS = 6, 100, 280
 # Images with a longer side count as photos, in which the subject can be anywhere.
 THUMBNAIL_SIDE = 32
+# The default networks halve an image until it is no larger.
+LAST_SIDE = 4
 # Shifting costs accuracy in a short run, and keeps a long one from learning its images by heart.
 SHIFT_FROM_EPOCHS = 12
 # Altered images take longer to learn.
 AUGMENTED_LENGTH = 3
-# So many samples can fill one more block, given more epochs and more weight decay.
-MANY_SAMPLES, EPOCHS_FOR_MANY = 10_000, 8
+# So many samples can fill a larger network, in larger batches.
+MANY_SAMPLES, EPOCHS_FOR_MANY, BATCH_FOR_MANY = 10_000, 8, 128
+# A run of up to so many epochs has no time to overfit, and is held back less.
+SHORT_RUN = 5
+# A dense layer's batch norm sees one value an image, and fewer make poor statistics.
+LEAST_DENSE_BATCH = 8
 
 
 class Settings(NamedTuple):
@@ -93,40 +99,53 @@ def recipe(
 ) -> Recipe:
     """The named recipe for `samples` images of this shape, with values from span[0] to span[1]."""
     name = arguments.choice("recipe", "model", settings.model, NAMES)
-    has_many = samples >= MANY_SAMPLES
+    is_default, has_many = name == "default", samples >= MANY_SAMPLES
     least_epochs = EPOCHS_FOR_MANY if has_many else LEAST_EPOCHS
-    if is_photo(shape):
+    if is_photo(shape) or (is_default and not has_many):
         least_epochs = SHIFT_FROM_EPOCHS
+    elif is_default and not settings.batch_size:
+        settings = settings._replace(batch_size=_batch_size(samples, BATCH_FOR_MANY))
     longer = AUGMENTED_LENGTH if settings.augment else 1
     epochs, batch_size, steps = run_length(
         settings, samples, longer * least_epochs, longer * LEAST_STEPS
     )
-    schedule = OneCycle(settings.lr or PEAK_RATE, steps)
-    if name == "default":
-        shifts = settings.augment is None and epochs >= SHIFT_FROM_EPOCHS
-        stack, smoothing = _default(shape, shifts, steps, has_many), 0.1
-        optimizer: Adam = AdamW(schedule, weight_decay=0.05 if has_many else 0.01)
+    # However short the run, the running statistics must forget their initial values.
+    momentum = max(0.1, round(1 - 1e-4 ** (1 / steps), 4))
+    schedule, black = OneCycle(settings.lr or PEAK_RATE, steps), 0
+    if not is_default:
+        stack, optimizer = _lenet() if name == "lenet" else _convnet(), Adam(schedule)
+    elif is_photo(shape):
+        stack = _for_photos(shape, momentum, extra_block=has_many)
+        optimizer = AdamW(schedule, weight_decay=0.05 if has_many else 0.01)
+        black = -1  # What shifts and turns uncover is 0, and grey is more like a photo.
     else:
-        stack, smoothing = _lenet() if name == "lenet" else _convnet(), 0.0
-        optimizer = Adam(schedule)
+        is_long = epochs > SHORT_RUN
+        stack = _for_thumbnails(shape, momentum, is_long, min(batch_size, samples))
+        schedule = OneCycle(settings.lr or PEAK_RATE_FOR_THUMBNAILS, steps, pct_start=0.25)
+        optimizer = AdamW(schedule, weight_decay=0.1 if is_long else 0.05)
+
+    shift = min(shape[:2]) // (8 if is_photo(shape) else 16)
+    if settings.augment:
+        stack = [*motions(shape), *stack]
+    elif is_default and settings.augment is None and shift and epochs >= SHIFT_FROM_EPOCHS:
+        stack = [layers.RandomShift(shift), *stack]
     low, high = span
-    scaling = layers.Rescale(1 / (high - low), (0 - low) / (high - low))
-    stack = [
-        scaling,
-        *(augmentation(shape) if settings.augment else ()),
-        *stack,
-        layers.Dense(classes),
-    ]
+    scale = (1 - black) / (high - low)
+    stack = [layers.Rescale(scale, black - low * scale), *stack, layers.Dense(classes)]
     net = Sequential(stack, shape, settings.backend, settings.seed)
-    net.compile(optimizer, SoftmaxCrossEntropy(smoothing))
+    net.compile(optimizer, SoftmaxCrossEntropy(0.1 if is_default else 0.0))
     return Recipe(net, epochs, batch_size)
 
 
-def augmentation(shape: Shape) -> list[Layer]:
+def motions(shape: Shape) -> list[Layer]:
     """Grey images are not mirrored, as so many of them are letters, digits or charts."""
     stack: list[Layer] = [layers.RandomFlip()] if shape[-1] == 3 else []
-    stack.append(layers.RandomAffine(10, 0.08, (0.9, 1.15)))
-    return [*stack, layers.RandomColor(0.2, 0.2, 0.2 if shape[-1] == 3 else 0.0)]
+    return [*stack, layers.RandomAffine(10, 0.08, (0.9, 1.15))]
+
+
+def augmentation(shape: Shape) -> list[Layer]:
+    """For fine-tuning. A small new network leans on colour, so it gets the `motions` alone."""
+    return [*motions(shape), layers.RandomColor(0.2, 0.2, 0.2 if shape[-1] == 3 else 0.0)]
 
 
 def run_length(
@@ -140,9 +159,9 @@ def run_length(
     return epochs, batch_size, epochs * batches
 
 
-def _batch_size(samples: int) -> int:
+def _batch_size(samples: int, most: int = 64) -> int:
     """Few samples get small batches. A last batch under half full would upset batch norm."""
-    aim = 64 if samples >= 2000 else 32 if samples >= 400 else 16
+    aim = most if samples >= 2000 else 32 if samples >= 400 else 16
     sizes = range(min(aim, samples), 0, -1)
     return next(size for size in sizes if not 0 < samples % size < size / 2)
 
@@ -151,37 +170,41 @@ def is_photo(input_shape: Shape) -> bool:
     return max(input_shape[:2]) > THUMBNAIL_SIDE
 
 
-def _default(input_shape: Shape, shifts: bool, steps: int, extra_block: bool) -> list[Layer]:
-    """Blocks of 3×3 convolution, batch norm and ReLU, with the image halved between them."""
-    height, width, _ = input_shape
-    is_large = is_photo(input_shape)
-    last_side, filters = (4, 16) if is_large else (8, 32)
-    # However short the run, the running statistics must forget their initial values.
-    momentum = max(0.1, round(1 - 1e-4 ** (1 / steps), 4))
+def _block(filters: int, pool: Layer | None, momentum: float) -> list[Layer]:
+    """Straight after a convolution, a pool makes its gradient sparse, and the norm's work small."""
+    convolution = layers.Conv2D(filters, 3, padding="same", use_bias=False)
+    return [convolution, *([pool] if pool else []), layers.BatchNorm(momentum), layers.ReLU()]
 
-    def block(filters: int) -> list[Layer]:
-        convolution = layers.Conv2D(filters, 3, padding="same", use_bias=False)
-        return [convolution, layers.BatchNorm(momentum), layers.ReLU()]
 
+def _for_thumbnails(shape: Shape, momentum: float, is_long: bool, batch_size: int) -> list[Layer]:
+    """The subject fills such an image, so where a feature lies counts: nothing is averaged."""
+    height, width, _ = shape
     stack: list[Layer] = []
-    shift = min(height, width) // (8 if is_large else 16)
-    if shift and shifts:
-        stack.append(layers.RandomShift(shift))
-    stack += block(filters)
-    while True:
-        if max(height, width) > 3:
-            window = min(height, 2), min(width, 2)
-            height, width = height // window[0], width // window[1]
-            stack.append(layers.MaxPool2D(window))
+    for filters in (32, 64, 96):
+        pool = None
+        if max(height, width) > LAST_SIDE:
+            pool = layers.MaxPool2D((min(height, 2), min(width, 2)), ceil_mode=True)
+            height, width = math.ceil(height / 2), math.ceil(width / 2)
+        stack += _block(filters, pool, momentum)
+    stack.append(layers.Flatten())
+    if batch_size >= LEAST_DENSE_BATCH:
+        stack += [layers.Dropout(0.2)] if is_long else []
+        stack += [layers.Dense(128, use_bias=False), layers.BatchNorm(momentum), layers.ReLU()]
+    return [*stack, layers.Dropout(0.2)]
+
+
+def _for_photos(shape: Shape, momentum: float, extra_block: bool) -> list[Layer]:
+    height, width, _ = shape
+    stack: list[Layer] = []
+    filters = 16
+    while max(height, width) > LAST_SIDE:
+        window = min(height, 2), min(width, 2)
+        height, width = height // window[0], width // window[1]
+        stack += _block(filters, layers.MaxPool2D(window), momentum)
         filters = min(2 * filters, 64)
-        stack += block(filters)
-        if max(height, width) <= last_side:
-            break
-    if extra_block:
-        stack += block(filters)
-    if is_large:
-        return [*stack, layers.GlobalAvgPool2D(), layers.Dropout(0.1)]
-    return [*stack, layers.Flatten(), layers.Dropout(0.3)]
+    for _ in range(2 if extra_block else 1):
+        stack += _block(filters, None, momentum)
+    return [*stack, layers.GlobalAvgPool2D(), layers.Dropout(0.1)]
 
 
 def _lenet() -> list[Layer]:

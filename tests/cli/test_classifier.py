@@ -31,7 +31,7 @@ def test_it_is_silent_and_makes_what_the_command_makes(cli, data, capsys):
 
 @pytest.mark.parametrize(
     ("augment", "kinds"),
-    [(None, {"RandomShift"}), (False, set()), (True, {"RandomAffine", "RandomColor"})],
+    [(None, {"RandomShift"}), (False, set()), (True, {"RandomAffine"})],
 )
 def test_augmenting(stripes, augment, kinds):
     net = nn.Classifier(epochs=12, augment=augment).fit(*stripes([2, 2], side=16)).network_

@@ -155,6 +155,12 @@ def test_the_default_recipe_fits_any_shape(cli, shape):
     )
 
 
+@pytest.mark.parametrize("batch_size", [1, 2, 47])
+def test_the_default_recipe_learns_from_tiny_batches(cli, data, batch_size):
+    """Of 48 training images, 47 leave a last batch of one."""
+    assert cli.json("train", data, "--batch-size", batch_size, "--epochs", 4)["accuracy"] == 1
+
+
 def test_size_is_height_by_width(cli, data):
     cli.ok("train", data, *QUICK, "--size", "6x10")
     assert nn.load("model.mdnn").input_shape == (6, 10, 1)
@@ -164,7 +170,7 @@ def test_size_is_height_by_width(cli, data):
     ("name", "kernels"),
     [
         ("lenet", [(5, 5, 1, 6), (5, 5, 6, 16), (400, 120), (120, 84), (84, 10)]),
-        ("default", [(3, 3, 1, 32), (3, 3, 32, 64), *[(3, 3, 64, 64)] * 2, (3136, 10)]),
+        ("default", [(3, 3, 1, 32), (3, 3, 32, 64), (3, 3, 64, 96), (1536, 128), (128, 10)]),
         ("convnet", [(3, 3, 1, 32), (3, 3, 32, 64), (1600, 10)]),
     ],
 )
