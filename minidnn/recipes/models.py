@@ -21,7 +21,7 @@ from minidnn.training.optimizers import Adam, AdamW
 from minidnn.training.schedules import OneCycle
 
 NAMES = ("default", "lenet", "convnet")
-PEAK_RATE, PEAK_RATE_FOR_THUMBNAILS = 5e-3, 1e-2
+PEAK_RATE, PEAK_RATE_WITH_HIDDEN_LAYER = 5e-3, 1e-2
 # A small data set gets more epochs, so that it is trained for about LEAST_STEPS.
 LEAST_EPOCHS, MOST_EPOCHS, LEAST_STEPS = 6, 100, 280
 # Images with a longer side count as photos, in which the subject can be anywhere.
@@ -33,11 +33,14 @@ SHIFT_FROM_EPOCHS = 12
 # Altered images take longer to learn.
 AUGMENTED_LENGTH = 3
 # So many samples can fill a larger network, in larger batches.
-MANY_SAMPLES, EPOCHS_FOR_MANY, BATCH_FOR_MANY = 10_000, 8, 128
+MANY_SAMPLES, BATCH_FOR_MANY = 10_000, 128
+EPOCHS_FOR_MANY = {"default": 7, "lenet": 8, "convnet": 8}
 # A run of up to so many epochs has no time to overfit, and is held back less.
 SHORT_RUN = 5
-# A dense layer's batch norm sees one value an image, and fewer make poor statistics.
-LEAST_DENSE_BATCH = 8
+# A hidden dense layer needs images to fill it, and its batch norm sees only one value of each.
+HIDDEN_FROM_SAMPLES, HIDDEN_FROM_BATCH = 2000, 8
+# A map this large can spare its rim: without padding, Fashion-MNIST trains in 0.7 of the time.
+UNPADDED_FROM_SIDE = 14
 
 
 class Settings(NamedTuple):
@@ -100,7 +103,7 @@ def recipe(
     """The named recipe for `samples` images of this shape, with values from span[0] to span[1]."""
     name = arguments.choice("recipe", "model", settings.model, NAMES)
     is_default, has_many = name == "default", samples >= MANY_SAMPLES
-    least_epochs = EPOCHS_FOR_MANY if has_many else LEAST_EPOCHS
+    least_epochs = EPOCHS_FOR_MANY[name] if has_many else LEAST_EPOCHS
     if is_photo(shape) or (is_default and not has_many):
         least_epochs = SHIFT_FROM_EPOCHS
     elif is_default and not settings.batch_size:
@@ -120,8 +123,12 @@ def recipe(
         black = -1  # What shifts and turns uncover is 0, and grey is more like a photo.
     else:
         is_long = epochs > SHORT_RUN
-        stack = _for_thumbnails(shape, momentum, is_long, min(batch_size, samples))
-        schedule = OneCycle(settings.lr or PEAK_RATE_FOR_THUMBNAILS, steps, pct_start=0.25)
+        stack = _for_thumbnails(shape, momentum)
+        if samples >= HIDDEN_FROM_SAMPLES and batch_size >= HIDDEN_FROM_BATCH:
+            stack += [layers.Dropout(0.1)] if is_long else []
+            stack += [layers.Dense(128, use_bias=False), layers.BatchNorm(momentum), layers.ReLU()]
+            schedule = OneCycle(settings.lr or PEAK_RATE_WITH_HIDDEN_LAYER, steps, pct_start=0.25)
+        stack.append(layers.Dropout(0.2))
         optimizer = AdamW(schedule, weight_decay=0.1 if is_long else 0.05)
 
     shift = min(shape[:2]) // (8 if is_photo(shape) else 16)
@@ -170,27 +177,25 @@ def is_photo(input_shape: Shape) -> bool:
     return max(input_shape[:2]) > THUMBNAIL_SIDE
 
 
-def _block(filters: int, pool: Layer | None, momentum: float) -> list[Layer]:
+def _block(filters: int, pool: Layer | None, momentum: float, padding: str = "same") -> list[Layer]:
     """Straight after a convolution, a pool makes its gradient sparse, and the norm's work small."""
-    convolution = layers.Conv2D(filters, 3, padding="same", use_bias=False)
+    convolution = layers.Conv2D(filters, 3, padding=padding, use_bias=False)
     return [convolution, *([pool] if pool else []), layers.BatchNorm(momentum), layers.ReLU()]
 
 
-def _for_thumbnails(shape: Shape, momentum: float, is_long: bool, batch_size: int) -> list[Layer]:
+def _for_thumbnails(shape: Shape, momentum: float) -> list[Layer]:
     """The subject fills such an image, so where a feature lies counts: nothing is averaged."""
     height, width, _ = shape
     stack: list[Layer] = []
-    for filters in (32, 64, 96):
-        pool = None
+    for filters in (32, 48, 96):
+        pool, padding = None, "same"
+        if stack and min(height, width) >= UNPADDED_FROM_SIDE:
+            height, width, padding = height - 2, width - 2, "valid"
         if max(height, width) > LAST_SIDE:
             pool = layers.MaxPool2D((min(height, 2), min(width, 2)), ceil_mode=True)
             height, width = math.ceil(height / 2), math.ceil(width / 2)
-        stack += _block(filters, pool, momentum)
-    stack.append(layers.Flatten())
-    if batch_size >= LEAST_DENSE_BATCH:
-        stack += [layers.Dropout(0.2)] if is_long else []
-        stack += [layers.Dense(128, use_bias=False), layers.BatchNorm(momentum), layers.ReLU()]
-    return [*stack, layers.Dropout(0.2)]
+        stack += _block(filters, pool, momentum, padding)
+    return [*stack, layers.Flatten()]
 
 
 def _for_photos(shape: Shape, momentum: float, extra_block: bool) -> list[Layer]:

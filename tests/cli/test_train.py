@@ -155,10 +155,12 @@ def test_the_default_recipe_fits_any_shape(cli, shape):
     )
 
 
-@pytest.mark.parametrize("batch_size", [1, 2, 47])
-def test_the_default_recipe_learns_from_tiny_batches(cli, data, batch_size):
-    """Of 48 training images, 47 leave a last batch of one."""
-    assert cli.json("train", data, "--batch-size", batch_size, "--epochs", 4)["accuracy"] == 1
+@pytest.mark.parametrize(("each", "batch_size"), [(20, 1), (20, 47), (834, 100)])
+def test_the_default_recipe_survives_a_batch_of_one(cli, stripes, each, batch_size):
+    """They train on 48 images, and on 2,001, which get the hidden layer."""
+    x, y = stripes([each] * 3)
+    np.savez("data.npz", x=x, y=y)
+    assert cli.json("train", "data.npz", "--batch-size", batch_size, "--epochs", 2)["accuracy"] == 1
 
 
 def test_size_is_height_by_width(cli, data):
@@ -170,7 +172,7 @@ def test_size_is_height_by_width(cli, data):
     ("name", "kernels"),
     [
         ("lenet", [(5, 5, 1, 6), (5, 5, 6, 16), (400, 120), (120, 84), (84, 10)]),
-        ("default", [(3, 3, 1, 32), (3, 3, 32, 64), (3, 3, 64, 96), (1536, 128), (128, 10)]),
+        ("default", [(3, 3, 1, 32), (3, 3, 32, 48), (3, 3, 48, 96), (864, 128), (128, 10)]),
         ("convnet", [(3, 3, 1, 32), (3, 3, 32, 64), (1600, 10)]),
     ],
 )
