@@ -30,6 +30,8 @@ THUMBNAIL_SIDE = 32
 LAST_SIDE = 4
 # Shifting costs accuracy in a short run, and keeps a long one from learning its images by heart.
 SHIFT_FROM_EPOCHS = 12
+# Few small images take little time, and with shifts they repay a long run.
+EPOCHS_FOR_FEW_THUMBNAILS = 20
 # Altered images take longer to learn.
 AUGMENTED_LENGTH = 3
 # So many samples can fill a larger network, in larger batches.
@@ -104,8 +106,10 @@ def recipe(
     name = arguments.choice("recipe", "model", settings.model, NAMES)
     is_default, has_many = name == "default", samples >= MANY_SAMPLES
     least_epochs = EPOCHS_FOR_MANY[name] if has_many else LEAST_EPOCHS
-    if is_photo(shape) or (is_default and not has_many):
+    if is_photo(shape):
         least_epochs = SHIFT_FROM_EPOCHS
+    elif is_default and not has_many:
+        least_epochs = EPOCHS_FOR_FEW_THUMBNAILS
     elif is_default and not settings.batch_size:
         settings = settings._replace(batch_size=_batch_size(samples, BATCH_FOR_MANY))
     longer = AUGMENTED_LENGTH if settings.augment else 1
@@ -123,7 +127,7 @@ def recipe(
         black = -1  # What shifts and turns uncover is 0, and grey is more like a photo.
     else:
         is_long = epochs > SHORT_RUN
-        stack = _for_thumbnails(shape, momentum)
+        stack = _for_thumbnails(shape, momentum, saves_time=has_many)
         if samples >= HIDDEN_FROM_SAMPLES and batch_size >= HIDDEN_FROM_BATCH:
             stack += [layers.Dropout(0.1)] if is_long else []
             stack += [layers.Dense(128, use_bias=False), layers.BatchNorm(momentum), layers.ReLU()]
@@ -183,18 +187,20 @@ def _block(filters: int, pool: Layer | None, momentum: float, padding: str = "sa
     return [convolution, *([pool] if pool else []), layers.BatchNorm(momentum), layers.ReLU()]
 
 
-def _for_thumbnails(shape: Shape, momentum: float) -> list[Layer]:
+def _for_thumbnails(shape: Shape, momentum: float, saves_time: bool) -> list[Layer]:
     """The subject fills such an image, so where a feature lies counts: nothing is averaged."""
     height, width, _ = shape
     stack: list[Layer] = []
-    for filters in (32, 48, 96):
+    for filters in (32, 48 if saves_time else 64, 96):
         pool, padding = None, "same"
-        if stack and min(height, width) >= UNPADDED_FROM_SIDE:
+        if saves_time and stack and min(height, width) >= UNPADDED_FROM_SIDE:
             height, width, padding = height - 2, width - 2, "valid"
         if max(height, width) > LAST_SIDE:
             pool = layers.MaxPool2D((min(height, 2), min(width, 2)), ceil_mode=True)
             height, width = math.ceil(height / 2), math.ceil(width / 2)
         stack += _block(filters, pool, momentum, padding)
+        if pool is None:
+            break
     return [*stack, layers.Flatten()]
 
 
