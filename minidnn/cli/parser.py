@@ -115,7 +115,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
         help="default (sized from the data), lenet or convnet, from scratch; or to fine-tune, "
         f"the pretrained {', '.join(SOURCES)}, or a .mdnn or .onnx file",
     )
-    add("--epochs", type=_whole(1), metavar="N", help="default: 6 to 12, or more for few images")
+    add("--epochs", type=_whole(1), metavar="N", help="default: 6 to 20, or more for few images")
     add("--batch-size", type=_whole(1), metavar="N", help="default: 64, or less for few images")
     add("--lr", type=_rate, metavar="RATE", help="the peak of the one-cycle learning rate")
     add("--size", type=_size, metavar="HxW", help="resize the images (photos: 64x64 by default)")

@@ -35,13 +35,12 @@ EPOCHS_FOR_FEW_THUMBNAILS = 20
 # Altered images take longer to learn.
 AUGMENTED_LENGTH = 3
 # So many samples can fill a larger network, in larger batches.
-MANY_SAMPLES, BATCH_FOR_MANY = 10_000, 128
-EPOCHS_FOR_MANY = {"default": 7, "lenet": 8, "convnet": 8}
+MANY_SAMPLES, EPOCHS_FOR_MANY, BATCH_FOR_MANY = 10_000, 8, 128
 # A run of up to so many epochs has no time to overfit, and is held back less.
 SHORT_RUN = 5
 # A hidden dense layer needs images to fill it, and its batch norm sees only one value of each.
 HIDDEN_FROM_SAMPLES, HIDDEN_FROM_BATCH = 2000, 8
-# A map this large can spare its rim: without padding, Fashion-MNIST trains in 0.7 of the time.
+# A map this large can spare its rim, and without padding the next blocks have much less to do.
 UNPADDED_FROM_SIDE = 14
 
 
@@ -105,7 +104,7 @@ def recipe(
     """The named recipe for `samples` images of this shape, with values from span[0] to span[1]."""
     name = arguments.choice("recipe", "model", settings.model, NAMES)
     is_default, has_many = name == "default", samples >= MANY_SAMPLES
-    least_epochs = EPOCHS_FOR_MANY[name] if has_many else LEAST_EPOCHS
+    least_epochs = EPOCHS_FOR_MANY if has_many else LEAST_EPOCHS
     if is_photo(shape):
         least_epochs = SHIFT_FROM_EPOCHS
     elif is_default and not has_many:
@@ -117,7 +116,9 @@ def recipe(
         settings, samples, longer * least_epochs, longer * LEAST_STEPS
     )
     # However short the run, the running statistics must forget their initial values.
-    momentum = max(0.1, round(1 - 1e-4 ** (1 / steps), 4))
+    # A last batch of one image may leave them as they are.
+    updates = max(steps - epochs * (samples % batch_size == 1), 1)
+    momentum = max(0.1, round(1 - 1e-4 ** (1 / updates), 4))
     schedule, black = OneCycle(settings.lr or PEAK_RATE, steps), 0
     if not is_default:
         stack, optimizer = _lenet() if name == "lenet" else _convnet(), Adam(schedule)
