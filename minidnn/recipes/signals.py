@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,15 +12,17 @@ from minidnn.buffers import Array
 from minidnn.data import Dataset, storage
 from minidnn.data.split import Rows
 from minidnn.errors import ArgumentError, DataError
-from minidnn.graph.layer import Layer
-from minidnn.network import Sequential
+from minidnn.graph.layer import Input, Layer, Tensor
+from minidnn.math import mean as mean_along
+from minidnn.network import Graph, Sequential
 from minidnn.recipes.models import AUGMENTED_LENGTH, Recipe, Settings, run_length
 from minidnn.recipes.wording import Voice
 from minidnn.training.losses import SoftmaxCrossEntropy
 from minidnn.training.optimizers import AdamW
 from minidnn.training.schedules import OneCycle
 
-PEAK_RATE, WEIGHT_DECAY = 1e-2, 0.05
+# The peak rate, weight decay and dropout. With several sensors, a wearer is easily learnt by heart.
+USUAL, FOR_SENSORS = (1e-2, 0.05, 0.1), (3e-2, 0.2, 0.3)
 LEAST_EPOCHS, LEAST_STEPS = 12, 600
 # Pooling stops at LAST_LENGTH steps. A signal of more than FIRST_LENGTH is strided down to that.
 FIRST_LENGTH, LAST_LENGTH, LEAST_BLOCKS = 256, 16, 3
@@ -40,21 +43,29 @@ def recipe(settings: Settings, data: Dataset, voice: Voice) -> Recipe:
         settings, len(data), longer * LEAST_EPOCHS, longer * LEAST_STEPS
     )
     shape, measured = data.x.shape[1:], data.x
-    stack: list[Layer] = []
+    stack: list[Callable[[Tensor], Tensor]] = []
     if data.sample_rate:
         rows = np.linspace(0, len(data) - 1, min(len(data), MEASURED_SOUNDS)).astype(np.intp)
         front = Sequential(_front_end(data, voice), shape, settings.backend)
         measured = front.predict(Rows(data.x, rows))
-        stack = _front_end(data, voice)
+        stack += _front_end(data, voice)
     length = measured.shape[1]
     stack.append(_standardising(measured))
+    has_sensors = not data.sample_rate and shape[1] > 1
+    rate, decay, dropout = FOR_SENSORS if has_sensors else USUAL
+    if has_sensors:
+        stack.append(_with_movements)
     if settings.augment is not False and length >= 16:
         stack.append(layers.RandomShift(length // 16))
     if settings.augment:
         stack += [layers.RandomErase((0.0, 0.2)), layers.GaussianNoise(0.1)]
-    stack += [*_blocks(length, steps), layers.Dropout(0.1), layers.Dense(len(data.class_names))]
-    net = Sequential(stack, shape, settings.backend, settings.seed)
-    optimizer = AdamW(OneCycle(settings.lr or PEAK_RATE, steps), weight_decay=WEIGHT_DECAY)
+    stack += [*_blocks(length, steps), layers.Dropout(dropout), layers.Dense(len(data.class_names))]
+    signal = Input(shape)
+    x: Tensor = signal
+    for step in stack:
+        x = step(x)
+    net = Graph(signal, x, settings.backend, settings.seed)
+    optimizer = AdamW(OneCycle(settings.lr or rate, steps), weight_decay=decay)
     net.compile(optimizer, SoftmaxCrossEntropy(0.1))
     return Recipe(net, epochs, batch_size)
 
@@ -81,6 +92,12 @@ def _standardising(x: Array) -> Layer:
     spread = np.sqrt(squares / cells)
     scale = 1 / np.where(spread > 1e-7 * np.abs(mean) + 1e-30, spread, 1)
     return layers.Rescale(scale, -mean * scale)
+
+
+def _with_movements(x: Tensor) -> Tensor:
+    """Adds each channel less its own mean, which tells how a sensor is worn, and tames peaks."""
+    movements = x - mean_along(x, 1, keepdims=True)
+    return layers.Asinh()(3 * layers.Concat()([x, movements]))
 
 
 def _blocks(length: int, steps: int) -> list[Layer]:

@@ -154,7 +154,7 @@ def test_sound_files_from_training_to_export(cli, sounds):
 def test_a_resumed_run_on_sound_ends_with_the_same_bits(cli, sounds, monkeypatch):
     words = "train", sounds, "--epochs=4"
     cli.ok(*words, "--out=whole.mdnn")
-    save = nn.Sequential.save
+    save = nn.Graph.save
 
     def save_and_stop(net, path):
         save(net, path)
@@ -162,7 +162,7 @@ def test_a_resumed_run_on_sound_ends_with_the_same_bits(cli, sounds, monkeypatch
             signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch:
-        patch.setattr(nn.Sequential, "save", save_and_stop)
+        patch.setattr(nn.Graph, "save", save_and_stop)
         assert cli(*words, "--out=cut.mdnn").status == 128 + signal.SIGTERM
     cli.ok(*words, "--out=cut.mdnn", "--resume")
     whole, cut = (nn.load(name).get_weights() for name in ("whole.mdnn", "cut.mdnn"))
