@@ -19,14 +19,16 @@ EXAMPLES = """examples:
   minidnn train                          learn the embedded Fashion-MNIST sample
   minidnn train photos --out pets.mdnn   learn photos/cat/*.jpg, photos/dog/*.jpg, ...
   minidnn train photos --model resnet18  the same from a pretrained network: best on few photos
+  minidnn train words                    learn words/yes/*.wav, words/no/*.wav, ...
   minidnn evaluate pets.mdnn photos      score the images that training held out
   minidnn predict pets.mdnn new/*.jpg    name the class of each image
   minidnn export pets.mdnn pets.onnx     deploy it
 
 "minidnn COMMAND --help" lists a command's options."""
 DATA_HELP = (
-    "a folder of images, labelled by its subfolders, a table or their names; IDX, CIFAR binary, "
-    f".npz, CSV or Parquet files; a .zip or .tar.gz of these; or the name fashion-mnist or {SAMPLE}"
+    "a folder of images or sounds, labelled by its subfolders, a table or their names; IDX, CIFAR "
+    "binary, .npz, CSV, .ts or Parquet files; a .zip or .tar.gz of these; or the name "
+    f"fashion-mnist or {SAMPLE}"
 )
 # The options of `nn.data.load` that `train` and `evaluate` pass on.
 LOADING: dict[str, dict[str, Any]] = {
@@ -36,12 +38,19 @@ LOADING: dict[str, dict[str, Any]] = {
     "skip_bad": {"action": "store_true", "help": "leave out the files that cannot be read"},
     "match_case": {"action": "store_true", "help": "cat and CAT are different classes"},
     "depth": {"type": int, "metavar": "BITS", "help": "the bits that 16-bit images use, 8 to 16"},
+    "sample_rate": {"type": int, "metavar": "HZ", "help": "the rate to bring sounds to"},
+    "length": {"type": int, "metavar": "STEPS", "help": "cut or pad signals and sounds to this"},
+    "channels": {"type": int, "metavar": "N", "help": "a signal's channels; 1 or 3 for images"},
 }
 # The arguments that commands take by name. `train` has more of its own.
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "model": {"metavar": "MODEL", "help": "a .mdnn file, or an .onnx one"},
     "data": {"metavar": "DATA", "help": DATA_HELP},
-    "paths": {"nargs": "+", "metavar": "PATH", "help": "an image, or a folder of them"},
+    "paths": {
+        "nargs": "+",
+        "metavar": "PATH",
+        "help": "an image, sound or signal file, or a folder",
+    },
     "out": {"metavar": "OUT.onnx", "help": "the file to write"},
     "--all": {"action": "store_true", "help": "score more than the held-out images"},
     "--backend": {"metavar": "B", "help": "auto (the default), avx, numpy or cupy"},
@@ -58,7 +67,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="minidnn",
-        description="Train, check and export a small image classifier.",
+        description="Train, check and export a small classifier of images, sounds or signals.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -78,7 +87,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "Classes are matched by name. Of data with a test part, that part is scored; of the data "
         "that the model was trained on, the images that training held out."
     )
-    add("predict", "print the class and its probability for each image", "model paths --backend")
+    add("predict", "print the class and its probability for each sample", "model paths --backend")
     add("info", "print a model's layers, classes and training record", "model --backend")
     add(
         "export", "write the model as ONNX (OUT.onnx), or as plain C (OUT.c and OUT.h)", "model out"

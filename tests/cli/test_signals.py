@@ -145,6 +145,11 @@ def test_sound_files_from_training_to_export(cli, sounds):
         assert [row["label"] for row in found] == ["low", *["high"] * 10]
     assert cli.json("train", sounds, "--model=model.mdnn", "--epochs=2")["accuracy"] == 1
 
+    cli.ok("train", sounds, "--epochs=1", "--sample-rate=2000", "--length=300", "--out=low.mdnn")
+    found = cli.json("info", "low.mdnn")
+    assert (found["sample_rate"], found["input_shape"]) == (2000, [300, 1])
+    assert cli.json("evaluate", "low.mdnn", sounds)["scored"] == "held-out"
+
     files = sorted(sounds.glob("*/*.wav"))
     model = nn.Classifier(epochs=30).fit(files, [path.parent.name for path in files])
     assert model.predict(["late.flac"]).tolist() == ["low"]
