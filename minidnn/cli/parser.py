@@ -129,7 +129,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--lr", type=_rate, metavar="RATE", help="the peak of the one-cycle learning rate")
     add("--size", type=_size, metavar="HxW", help="resize the images (photos: 64x64 by default)")
     add("--balance", action="store_true", default=None, help="weigh rare classes like common ones")
-    add("--augment", action="store_true", default=None, help="turn, move and zoom images at random")
+    add("--augment", action="store_true", default=None, help="alter the training samples at random")
     add("--no-augment", action="store_false", dest="augment", help="do not even shift them")
     add("--seed", type=_whole(0, MAX_SEED), metavar="S", help="fixes every random choice (0)")
     add("--backend", **ARGUMENTS["--backend"])
