@@ -14,7 +14,7 @@ from pathlib import Path
 
 import minidnn as nn
 from benchmarks import chart, machine, results
-from benchmarks.sections import Session, cores, gpu, memory, photos, recipe, speed
+from benchmarks.sections import Session, cores, exported_c, gpu, memory, photos, recipe, speed
 from benchmarks.workers import BenchmarkError, Method, Worker
 from benchmarks.workloads import NETWORKS, POOLINGS
 
@@ -27,11 +27,12 @@ SECTIONS = {
     "contention": speed.contention,
     "cores": cores.cores,
     "memory": memory.memory,
+    "c": exported_c.c,
     "recipe": recipe.recipe,
     "photos": photos.photos,
     "gpu": gpu.gpu,
 }
-ON_REQUEST = ("recipe", "photos", "gpu")
+ON_REQUEST = ("c", "recipe", "photos", "gpu")
 
 
 def parse_options() -> argparse.Namespace:
@@ -42,7 +43,7 @@ def parse_options() -> argparse.Namespace:
         "sections",
         nargs="*",
         metavar="SECTION",
-        help=f"default: {' '.join(usual)}; or recipe, photos",
+        help=f"default: {' '.join(usual)}; or c, recipe, photos",
     )
     add("--only", metavar="NAME,...", help=f"from {', '.join(NETWORKS | POOLINGS)}")
     add("--photos", metavar="DIR", help="for that section: train/CLASS/*.jpg and val/CLASS/*.jpg")
@@ -73,7 +74,8 @@ def parse_options() -> argparse.Namespace:
 def check_packages(options: argparse.Namespace) -> None:
     with_peers = set(options.sections) - ({"train", "predict"} if options.no_peers else set())
     needed = ["torch"] if with_peers else []
-    needed += ["onnx", "onnxruntime"] if {"predict", "memory"} & with_peers else []
+    needed += ["onnx", "onnxruntime"] if {"predict", "memory", "c"} & with_peers else []
+    needed += ["ziglang"] if "c" in with_peers else []
     needed += ["openvino"] if "predict" in with_peers else []
     needed += ["matplotlib"] if options.out else []
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:

@@ -1,0 +1,5 @@
+# Optimised builds of exported C, and the web example in a browser.
+need_packages clang chromium
+need_extension
+"$tools/pip" install playwright ziglang
+"$tools/pytest" -q "${side_by_side[@]}" --slow -m slow "${c_export_tests[@]}"
