@@ -9,7 +9,13 @@ export function prepared({ data, width, height }, rule) {
     const [red, green, blue] = planes;
     planes = [red.map((r, i) => (19595 * r + 38470 * green[i] + 7471 * blue[i] + 0x8000) >> 16)];
   }
-  return planes.map((plane) => turned(turned(plane, width, rule.width), height, rule.height));
+  const across = (plane) => turned(plane, width, rule.width);
+  const down = (plane) => turned(plane, height, rule.height);
+  // Each pass rounds, so their order matters. This is Pillow 13's.
+  if (height - rule.height <= Math.max(2 * (width - rule.width), 0))
+    return planes.map((plane) => down(across(plane)));
+  const transposed = (plane, length) => turned(plane, length, length);
+  return planes.map((plane) => transposed(across(down(transposed(plane, width))), rule.height));
 }
 
 function overGround(rgba, ground) {

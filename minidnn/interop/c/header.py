@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from minidnn.classify import EIGHT_BIT, PIXEL_RANGE, image_shape
+from minidnn.classify import EIGHT_BIT, PIXEL_RANGE, image_shape, sample_rate_of
 from minidnn.errors import ArgumentError
 from minidnn.interop.c.calls import Entry, Library
 from minidnn.interop.c.literals import literal, quoted
@@ -128,9 +128,7 @@ def _sections(net: Model, library: Library, arena_bytes: int) -> Iterator[_Secti
 
 
 def _about_the_input(net: Model) -> Iterator[_Section]:
-    rates = (getattr(layer, "sample_rate", None) for layer in engine_of(net).topology.layers)
-    rate = next(filter(None, (*rates, net.metadata.get("sample_rate"))), None)
-    if isinstance(rate, int):
+    if rate := sample_rate_of(net):
         yield f"Sound has {rate} samples a second, each from -1 to 1.", {"SAMPLE_RATE": rate}
     if rule := image_rule(net):
         height, width, channels = image_shape(net)

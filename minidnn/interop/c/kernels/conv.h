@@ -58,6 +58,13 @@ INLINE void add_tap(const Conv *s, const ConvArrays *arrays, Index start, Index 
         const int is_real = is_inside(&s->width, cell + i * s->width.stride);
         ends[i] = is_real ? arrays->x + (start + i * step) : arrays->zeros;
     }
+    const float *middle = arrays->x;
+    if (s->left + s->right < s->pixels)
+        middle += start + s->left * step;
+#if GCC_LANES
+    // Otherwise gcc keeps a pointer for each pixel, and runs out of registers.
+    __asm__("" : "+r"(middle));
+#endif
     EACH_OF(k, s->run) {
         Vector factors[MOST_SUMS];
         UNROLL EACH_OF(v, vectors) {
@@ -65,7 +72,7 @@ INLINE void add_tap(const Conv *s, const ConvArrays *arrays, Index start, Index 
         }
         UNROLL EACH_OF(i, s->pixels) {
             const int is_end = i < s->left || i >= s->pixels - s->right;
-            const float *x = is_end ? ends[i] + k : arrays->x + (start + i * step + k);
+            const float *x = is_end ? ends[i] + k : middle + k + (i - s->left) * step;
             UNROLL EACH_OF(v, vectors) {
                 const Index lanes = lesser(LANES, filters - v * LANES);
                 const Vector value = s->depthwise ? load(x + v * LANES, lanes) : splat(*x);
