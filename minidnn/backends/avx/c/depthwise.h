@@ -50,7 +50,8 @@ INLINE void find_lines(int kernel, int stride, const Patch *p, ptrdiff_t line,
 }
 
 INLINE const char *claim_line(const Patch *p, const float *cached) {
-    return claim_fetches(p->forecast, (p->steps.stop - p->steps.start) * CACHE_LINE, cached);
+    return claim_fetches(p->forecast, (p->steps.stop - p->steps.start) * (ptrdiff_t)sizeof(vec),
+                         cached);
 }
 
 // Each step completes the oldest of the outputs under way, and starts another.
@@ -80,7 +81,7 @@ INLINE void filter_lines(int kernel, int stride, const Patch *p) {
             if (step >= p->steps.start + ages - 1) {
                 store_pixel(p, y, at_most(at_least(sums[ages - 1], p->low), p->high));
                 y += p->along.output_step;
-                fetch(&ahead, CACHE_LINE);
+                fetch(&ahead, sizeof(vec));
             }
         }
     }
@@ -108,7 +109,7 @@ INLINE void spread_lines(int kernel, const Patch *p) {
                                ? load_pixel(p, lines[i] + step * p->along.output_step)
                                : splat(0);
             }
-            fetch(&ahead, CACHE_LINE);
+            fetch(&ahead, sizeof(vec));
             EACH_OF(q, 2)
                 EACH_OF(r, 2) {
                     ptrdiff_t h = 2 * line + q - p->across.before,
@@ -140,7 +141,7 @@ INLINE void correlate_lines(int kernel, int stride, const Patch *p, ivec own) {
             dy[0] = splat(0);
             if (step < p->along.outputs) {
                 dy[0] = load_pixel(p, next + step * p->along.output_step);
-                fetch(&ahead, CACHE_LINE);
+                fetch(&ahead, sizeof(vec));
             }
             EACH_OF(r, stride) {
                 ptrdiff_t at = step * stride + r - p->along.before;

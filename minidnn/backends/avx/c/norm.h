@@ -90,7 +90,7 @@ KERNEL(norm_factors, NormFactorsArguments) {
 }
 
 // A strip's factors stay in registers. A block stays in the first-level cache between passes.
-enum { STRIP = REGISTERS == 32 ? 4 : 2, NORM_BLOCK = 3072 };
+enum { STRIP = COMPACT ? 2 : 4, NORM_BLOCK = 3072 };
 // NORMALISE ends with a function, and SUM begins by taking dy back through it, into y.
 typedef enum { NORMALISE, GRADIENT, SUM } NormPass;
 
