@@ -15,7 +15,7 @@ from minidnn.buffers import Array, Buffer, Space, row_major_strides
 from minidnn.compiler.passes import fold_norms
 from minidnn.ir.tables import Connections
 from minidnn.ir.tape import Tape, by_channel
-from minidnn.model import Model, engine_of
+from minidnn.model import Model, engine_of, warn_if_outdated
 
 
 def values_of(constant: Buffer) -> Array:
@@ -24,6 +24,7 @@ def values_of(constant: Buffer) -> Array:
 
 def inference_program(net: Model) -> ops.Program:
     """Weights are constants, batch norms are folded, and no gradient op is left."""
+    warn_if_outdated(net)
     engine = engine_of(net)
     program = fold_norms(engine.lowering(1).predict())
     slots = engine.layout.all_slots()

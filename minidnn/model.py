@@ -184,13 +184,13 @@ class Model:
     def predict(self, x: Any) -> Any:
         """Outputs in inference mode. Safe to call from many threads."""
         if self._engine.parameters.outdated:
-            self._warn_if_outdated()
+            warn_if_outdated(self)
         return _bare(self._gate.read(self._engine.predict, x))
 
     def forward(self, x: Any, training: bool = False) -> Any:
         """The output, keeping what `backward` needs. Training mode updates batch statistics."""
         training = arguments.flag("forward", "training", training)
-        self._warn_if_outdated()
+        warn_if_outdated(self)
         return _bare(self._gate.write(self._engine.forward, x, training))
 
     def backward(self, dy: Any) -> Any:
@@ -335,13 +335,13 @@ class Model:
                 else:
                     self._originals.note_training()
 
-        self._warn_if_outdated()
+        warn_if_outdated(self)
         return self._gate.fit(train)
 
     @enough_memory("train_step")
     def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
         """One update on one batch. Returns the loss before it."""
-        self._warn_if_outdated()
+        warn_if_outdated(self)
         loss = self._gate.write(
             lambda: compiled(self._trainer, "train_step").train_step(x, y, sample_weight),
             outside_fit="train_step",
@@ -353,7 +353,7 @@ class Model:
     def evaluate(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
         """The loss, the accuracy or for regression the mean absolute error, and the metrics."""
         trainer = compiled(self._trainer, "evaluate")
-        self._warn_if_outdated()
+        warn_if_outdated(self)
         x = matched(x, self.class_names) if y is None else x
         return trainer.evaluate(trainer.source(x, y, sample_weight))
 
@@ -362,16 +362,6 @@ class Model:
             f"<{type(self).__name__} of {len(self.layers)} layers on {self.backend}: "
             f"{self.input_shape} -> {self.output_shape}>"
         )
-
-    def _warn_if_outdated(self) -> None:
-        if self._engine.parameters.outdated:
-            self._engine.parameters.outdated = None
-            found = f"get_layer({self.name!r})" if self.name else "get_layer, if it has a name"
-            warn(
-                f"{self!r} was copied into another network, which has been trained since, and this "
-                "original has not. Nest its shared() to train both, or take the trained copy from "
-                f"that network with {found}"
-            )
 
     @enough_memory("a copy of the network")
     def _snapshot(self) -> Snapshot:
@@ -442,6 +432,19 @@ def engine_of(model: Model) -> Engine:
 
 def trainer_of(model: Model, call: str) -> Trainer:
     return compiled(model._trainer, call)
+
+
+def warn_if_outdated(model: Model) -> None:
+    """For every call that runs a network, or takes its weights elsewhere."""
+    parameters = engine_of(model).parameters
+    if parameters.outdated:
+        parameters.outdated = None
+        found = f"get_layer({model.name!r})" if model.name else "get_layer, if it has a name"
+        warn(
+            f"{model!r} was copied into another network, which has been trained since, and this "
+            "original has not. Nest its shared() to train both, or take the trained copy from "
+            f"that network with {found}"
+        )
 
 
 def names_fit(model: Model, names: Any) -> bool:

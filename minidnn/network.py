@@ -29,7 +29,7 @@ from minidnn.graph.layer import (
     label,
 )
 from minidnn.graph.topology import channels_last, default_data_format
-from minidnn.model import MAX_SEED, Model, engine_of, restored
+from minidnn.model import MAX_SEED, Model, engine_of, restored, warn_if_outdated
 from minidnn.runtime.arrays import as_list
 from minidnn.runtime.engine import Cursor
 from minidnn.training.snapshot import Snapshot
@@ -98,7 +98,7 @@ class Network(Model):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole network, atomically. `nn.load` continues exactly where this was."""
-        self._warn_if_outdated()
+        warn_if_outdated(self)
         model_file.save(self._snapshot(), path)
 
     def clone(self, *, seed: int | None = None) -> Network:
@@ -110,6 +110,7 @@ class Network(Model):
 
     def with_input_shape(self, shape: Any) -> Network:
         """A copy, weights included, for another input size (one per input, if several)."""
+        warn_if_outdated(self)
         snapshot = self._snapshot()
         shapes = [
             channels_last(arguments.integers("with_input_shape", "shape", item), self.data_format)
@@ -122,6 +123,7 @@ class Network(Model):
         return restore(resized, self._engine.parameters.backend)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        warn_if_outdated(self)
         return restore, (self._snapshot(), self.backend)
 
     def __copy__(self) -> Network:
@@ -140,6 +142,7 @@ class Nested:
 
     def __call__(self, inputs: Tensor | Sequence[Tensor]) -> Any:
         tensors = as_tensors("network", inputs)
+        warn_if_outdated(self.network)
         blueprint = engine_of(self.network).topology.blueprint(copy=False)
         if len(tensors) != len(blueprint.input_shapes):
             raise ShapeError(

@@ -7,13 +7,15 @@ import copy
 import csv
 import math
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from minidnn import arguments, serialization
 from minidnn.buffers import Array
-from minidnn.errors import ArgumentError, DataError, ModelFileError, warn
+from minidnn.errors import ArgumentError, DataError, MinidnnError, ModelFileError, warn
 from minidnn.serialization import atomic_write, check_writable
 from minidnn.serialization.text import csv_bytes, spreadsheet_cell
+from minidnn.training.samples import Samples
 from minidnn.training.schedules import scaled
 from minidnn.training.trainer import Logs, Trainer
 
@@ -199,6 +201,7 @@ class ModelCheckpoint(_Monitor):
 
     # (epoch, draws) of the network at the start of `fit`, until its earlier best is looked up.
     _start: tuple[int, int] | None = None
+    _validation: Iterable[Samples] | None = None  # Held no longer than `_start`.
 
     def __init__(
         self,
@@ -228,7 +231,7 @@ class ModelCheckpoint(_Monitor):
         key = f"{mode} {self.monitor} {os.path.basename(self.path)}"
         if self._start and self._start[0]:
             self._recall(key, mode, bests, *self._start)
-        self._start = None
+        self._start = self._validation = None
         is_best = self._improves(value, mode)
         if self.best is not None:
             bests[key] = self.best
@@ -240,9 +243,27 @@ class ModelCheckpoint(_Monitor):
             self._improves(bests[key], mode)
         # The file has the last word, as it may have been written after the network was saved.
         with contextlib.suppress(ModelFileError, LookupError, TypeError, ValueError):
-            cursor = serialization.read(self._path_after(epochs - 1))["cursor"]
-            if key in bests or cursor["draws"] == draws:
+            saved = serialization.read(self._path_after(epochs - 1))
+            cursor = saved["cursor"]
+            if "checkpoints" not in cursor:
+                self._improves(self._score_of(saved["layers"]), mode)
+            elif key in bests or cursor["draws"] == draws:
                 self._improves(float(cursor["checkpoints"][key]), mode)
+
+    def _score_of(self, layers: list[dict[str, Any]]) -> float:
+        """Of a file that holds none, as those of format 1: from the validation data, or NaN."""
+        twin, logs = copy.deepcopy(self.network), Logs()
+        with contextlib.suppress(MinidnnError):
+            twin.set_weights([array for layer in layers for array in layer["weights"]])
+            if self._validation is not None:
+                scores = _trainer(twin).evaluate(self._validation)
+                logs = {f"val_{name}": value for name, value in scores.items()}
+        if self.monitor not in logs and "{epoch}" not in self.path:
+            warn(f"ModelCheckpoint: {self.path} holds no {self.monitor} to beat, so it is replaced")
+        return logs.get(self.monitor, math.nan)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_validation": None}
 
     def _path_after(self, epoch: int) -> str:
         return self.path.replace("{epoch}", str(epoch + 1))
@@ -349,9 +370,11 @@ class Callbacks:
         for callback in self._all:
             getattr(callback, event)(*details)
 
-    def begin(self, logs: Logs) -> None:
+    def begin(self, logs: Logs, validation: Iterable[Samples] | None) -> None:
         for callback in self._all:
             callback.network = self._network
+            if isinstance(callback, ModelCheckpoint) and callback.save_best_only:
+                callback._validation = validation
         self.notify("on_train_begin", logs)
         for callback in self._all:
             if (

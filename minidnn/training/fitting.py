@@ -56,7 +56,8 @@ def sources(
         return stream, validation
     samples = trainer.samples(x, given.y, given.sample_weight)
     if fraction:
-        samples, held_out = samples.split(fraction, seed, stratify)
+        kinds = [meter.kind for meter in trainer.meters if stratify]
+        samples, held_out = samples.split(fraction, seed, kinds)
         validation = [held_out]
     samples.weigh_classes(given.class_weight)
     return ShuffledEpochs(samples, batch_size, shuffle), validation

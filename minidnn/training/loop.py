@@ -62,7 +62,7 @@ class Loop:
         history: History = {name: [] for name in (*names, "lr")}
         logs = dict.fromkeys(history, math.nan)
         with self.team.agreeing():
-            self.callbacks.begin(logs)
+            self.callbacks.begin(logs, self.validation)
 
         last = self.cursor.epoch + self.epochs
         with self.team.working(), self.shield.installed():

@@ -114,7 +114,10 @@ class Meter:
         named = [metric for metric in self.metrics.values() if isinstance(metric, str)]
         if not named:
             return targets
-        fits = self.kind == "classes" and targets[0].size == math.prod(self.shape[:-1])
+        has_one_a_row = targets[0].size == math.prod(self.shape[:-1])
+        if has_one_a_row and self.kind == "flags" and self.channels == 1:
+            return targets.astype(float)  # A mask without its one channel.
+        fits = has_one_a_row and self.kind == "classes"
         if not (fits and np.isin(targets, range(self.channels)).all()):
             raise DataError(
                 f"the metric {named[0]} needs targets shaped like the output, or after a Softmax "

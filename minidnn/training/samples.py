@@ -109,8 +109,11 @@ class Samples:
             self.targets = [copy.copy(self.targets[0])]
             self.targets[0].weigh_classes(class_weight, self.chosen)
 
-    def split(self, fraction: float, seed: int, stratify: bool) -> tuple[Samples, Samples]:
-        """(the rest, a share of `fraction`): a function of the seed, and the count or classes."""
+    def split(self, fraction: float, seed: int, kinds: Sequence[str]) -> tuple[Samples, Samples]:
+        """(the rest, a share of `fraction`): a function of the seed, and the count or classes.
+
+        Given the `kinds` of the outputs' targets, each class gets its share.
+        """
         held = round(self.count * fraction)
         if not 0 < held < self.count:
             raise DataError(
@@ -118,7 +121,7 @@ class Samples:
             )
         order = np.random.default_rng([seed, VALIDATION_SPLIT]).permutation(self.count)
         is_held = (
-            _shares(self._classes()[order], held) if stratify else np.arange(self.count) < held
+            _shares(self._classes(kinds)[order], held) if kinds else np.arange(self.count) < held
         )
         return self._subset(order[~is_held]), self._subset(order[is_held])
 
@@ -166,12 +169,15 @@ class Samples:
                     checksum = zlib.crc32(values.data, checksum)
         return f"{self.count} with checksum {checksum:08x}"
 
-    def _classes(self) -> Array:
+    def _classes(self, kinds: Sequence[str]) -> Array:
         """Of each sample, by the first output that classifies whole samples."""
-        for targets in self.targets:
-            kind = targets.objective.targets
+        for targets, kind in zip(self.targets, kinds, strict=True):
             is_binary = kind == "flags" and targets.channels == 1
-            if targets.rows == 1 and (kind == "classes" or is_binary):
+            if targets.are_opaque:  # Such as the labels for a triplet loss.
+                values = targets.batch(slice(None)).values
+                if values.size == len(values) and (values == values.round()).all():
+                    return values.ravel()
+            elif targets.rows == 1 and (kind == "classes" or is_binary):
                 values = targets.batch(slice(None)).values[:, 0]
                 if targets.are_labels:
                     return values

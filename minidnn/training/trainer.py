@@ -221,11 +221,11 @@ class Trainer:
             cause = "the update" if health[ops.OVERFLOWED] else "the loss or a gradient"
             where, advice = "", STEADY_IT
             if not health[ops.OVERFLOWED] and 0 < lost <= len(batches):
-                failed = batches[-lost]
+                failed, is_own = batches[-lost], any(map(_own_terms, self.losses))
                 # It may not fit in memory, and a user's layer may raise anything.
                 with contextlib.suppress(Exception):
                     where, advice = explain(
-                        self.engine, failed.size, failed.heads, self.feeds(failed)
+                        self.engine, failed.size, failed.heads, self.feeds(failed), is_own
                     )
             self.start_sums([])
             raise DivergenceError(
@@ -353,11 +353,16 @@ def _objection_to_augmentation(topology: Topology, losses: Sequence[Loss]) -> st
     except ShapeError as error:
         return str(error)
     for output, moves, loss in zip(topology.outputs, all_moves, losses, strict=True):
-        unmasked = [term for term in terms_of(loss) if isinstance(term, CustomLoss | Formula)]
+        unmasked = _own_terms(loss)
         if unmasked and (move := loses_cells(moves)):
             reason = f"{type(unmasked[0]).__name__} cannot leave out pixels that come from outside"
             return str(refusal(move, output, reason))
     return None
+
+
+def _own_terms(loss: Loss) -> list[Loss]:
+    """Those that the user wrote."""
+    return [term for term in terms_of(loss) if isinstance(term, CustomLoss | Formula)]
 
 
 def _per_output(name: str, value: Any, outputs: int) -> list[Any]:

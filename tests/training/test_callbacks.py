@@ -192,3 +192,21 @@ def test_a_schedule_that_ends_long_before_the_run_is_reported(schedule, warns):
             network(nn.SGD(schedule)).fit(*data, epochs=2, batch_size=1, verbose=False)
         assert [warning.filename for warning in caught] == [__file__] * warns
         assert all("at step 12" in str(warning.message) for warning in caught)
+
+
+def test_a_best_file_without_a_score_is_scored(tmp_path):
+    path, net = tmp_path / "best.mdnn", network()
+    fit(net, 1)
+    net.save(path)
+    score = net.evaluate(X, Y)["loss"]
+
+    def best_epoch_after(name, value):
+        best = nn.ModelCheckpoint(path, monitor=name, save_best_only=True)
+        fit(net, 1, Logging(name, [value] * 9), best, validation_data=(X, Y))
+        return nn.load(path).epoch
+
+    assert best_epoch_after("val_loss", score + 1e-4) == 1
+    assert best_epoch_after("val_loss", score - 1e-4) == 3
+    nn.load(path).clone().save(path)
+    with pytest.warns(UserWarning, match="holds no loss to beat"):
+        assert best_epoch_after("loss", 9) == 4

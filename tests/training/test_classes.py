@@ -116,3 +116,15 @@ def test_other_names_still_train_and_score_by_position_with_a_warning():
     with pytest.warns(UserWarning, match="no class 'pink', so its outputs now stand for"):
         net.fit(Dataset(np.eye(3), [0, 1, 2], ["blue", "pink", "red"]), verbose=False)
     assert net.class_names == ["blue", "pink", "red"]
+
+
+@pytest.mark.parametrize("last", [[nn.Dense(1), nn.Sigmoid()], [nn.Dense(4)]])
+def test_stratify_with_a_loss_function(last):
+    def ones(outputs, targets):
+        return targets.sum()
+
+    labels = np.repeat([0, 1], [80, 20])
+    net = nn.Sequential(last, (1,))
+    net.compile("sgd", lambda y, label: nn.math.mean((y - label) ** 2), metrics=[ones])
+    history = net.fit(labels[:, None], labels, validation_split=0.5, stratify=True, verbose=False)
+    assert history["ones"] == history["val_ones"] == [10]

@@ -76,3 +76,11 @@ def test_another_frameworks_argument_gets_our_spelling(make, ours):
 def test_another_frameworks_name_gets_ours(theirs, ours):
     with pytest.raises(AttributeError, match=rf"nn\.{ours}\?"):
         getattr(nn, theirs)
+
+
+@pytest.mark.parametrize("function", [nn.math.sqrt, nn.math.log])
+def test_a_loss_function_outside_its_domain_is_blamed(function):
+    net = nn.Sequential([nn.Dense(1, initializer="zeros")], (1,))
+    net.compile("sgd", lambda y, target: function(y - target))
+    with pytest.raises(nn.DivergenceError, match="keep the loss function's input where"):
+        net.train_step([[1.0]], [1.0])

@@ -224,3 +224,10 @@ def test_counted_metrics_keep_no_outputs():
 
     net.fit(*images(), batch_size=4, callbacks=[Measuring()], verbose=False)
     assert len(sizes) == 1
+
+
+def test_a_loss_functions_mask_may_leave_out_its_channel():
+    net = nn.Sequential([nn.Sigmoid()], (2, 2, 1))
+    net.compile("sgd", lambda y, mask: nn.math.mean(y[..., 0] * mask), metrics=["iou"])
+    logits = np.reshape([1, 1, -1, -1], (1, 2, 2, 1))
+    assert net.evaluate(logits, [[[1, 0], [1, 0]]])["iou"] == pytest.approx(1 / 3)

@@ -175,3 +175,20 @@ def test_gradients_are_applied_only_when_fresh_and_finite(backend):
     with pytest.raises(nn.DivergenceError):
         net.apply_gradients()
     assert_same(net.get_weights(), before)
+
+
+@pytest.mark.parametrize("use", ["nest", "resize", "pickle", "to_c", "to_onnx"])
+def test_taking_an_outdated_originals_weights_elsewhere_warns(use, tmp_path):
+    if use == "to_onnx":
+        pytest.importorskip("onnx")
+    encoder, decoder = halves()
+    joined(encoder, decoder).train_step(X, X)
+    uses = {
+        "nest": lambda: joined(encoder, nn.Dense(2)),
+        "resize": lambda: encoder.with_input_shape((5, 4)),
+        "pickle": lambda: pickle.dumps(encoder),
+        "to_c": lambda: nn.to_c(encoder, tmp_path / "encoder.c"),
+        "to_onnx": lambda: nn.to_onnx(encoder, tmp_path / "encoder.onnx"),
+    }
+    with pytest.warns(UserWarning, match="this original has not"):
+        uses[use]()

@@ -22,7 +22,7 @@ from minidnn.interop.onnx.export_ops import InexpressibleError, Trace, from_ops
 from minidnn.interop.onnx.reading import MAX_BYTES
 from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer
 from minidnn.interop.preprocessing import image_rule
-from minidnn.model import IMAGE_READING, engine_of
+from minidnn.model import IMAGE_READING, engine_of, warn_if_outdated
 from minidnn.network import Network
 from minidnn.serialization import atomic_write
 from minidnn.training.probabilities import missing_squash
@@ -51,6 +51,7 @@ def kind(layer: Layer) -> str:
 class _Export:
     def __init__(self, net: Network) -> None:
         self.net = net
+        warn_if_outdated(net)
         self.topology: Topology = engine_of(net).topology
         self.input_names = _numbered("input", len(self.topology.inputs))
         self.output_names = _numbered("output", len(self.topology.outputs))
