@@ -28,8 +28,8 @@ from minidnn.training.optimizers import AdamW
 from minidnn.training.schedules import OneCycle
 
 LEAST_STEPS = 100
-# Up to so many multiply-adds an image, all layers train about as quickly as a named recipe.
-SMALL_NETWORK = 10**8
+# Up to so many multiply-adds an image, and weights, all layers train about as quickly as a recipe.
+SMALL_NETWORK, FEW_WEIGHTS = 10**8, 2 * 10**6
 BATCH_OF_LARGE_NETWORK = 16
 # Adam's peak rate, as a share of a usual weight. Without batch norm, errors grow with depth.
 SHARE_WITH_NORM, SHARE_WITHOUT = 1e-2, 1e-2
@@ -99,7 +99,8 @@ def recipe(
     is_small = multiply_adds(engine_of(net).lowering(1).predict()).total() <= SMALL_NETWORK
     is_asked = bool(settings.unfreeze or settings.epochs or settings.lr)
     learnt, judged = phases.judging_split(data.y, settings.seed)
-    unfreezes = not settings.freeze and (is_asked or is_small)
+    is_quick = is_small and engine_of(net).layout.arenas["weights"].size <= FEW_WEIGHTS
+    unfreezes = not settings.freeze and (is_asked or is_quick)
     if unfreezes and not len(judged):
         voice.note(f"With one {noun(data)} a class, only the last layer can be trained")
         unfreezes = False

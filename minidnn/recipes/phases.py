@@ -34,7 +34,7 @@ class Score(NamedTuple):
     def beats(self, rival: Score) -> bool:
         """By more than one standard error, since a few images can favour either by luck."""
         gains = rival.errors - self.errors
-        is_clear = gains.mean() > gains.std() / np.sqrt(len(gains))
+        is_clear = gains.mean() * np.sqrt(len(gains) - 1) > gains.std()
         return self.accuracy >= rival.accuracy and bool(is_clear)
 
 

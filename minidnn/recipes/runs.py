@@ -13,7 +13,7 @@ from minidnn.buffers import Array
 from minidnn.classify import PIXEL_RANGE, SAMPLE_RATE
 from minidnn.data import Dataset
 from minidnn.errors import ArgumentError, DataError, ShapeError, listing
-from minidnn.model import IMAGE_READING
+from minidnn.model import IMAGE_READING, engine_of
 from minidnn.network import Network, load
 from minidnn.recipes import finetuning, front_end, models, phases, pixels, signals
 from minidnn.recipes.models import Settings
@@ -27,6 +27,8 @@ from minidnn.training.callbacks import Callback
 LOPSIDED = 3
 # With fewer photos, a pretrained network is suggested.
 FEW_PHOTOS = 10_000
+# A run is saved only after a step for every so many weights, or saving would outlast training.
+WEIGHTS_PER_STEP = 250_000
 
 
 @dataclass
@@ -113,6 +115,7 @@ class _Recorder(Callback):
         self, whole: Network, record: Record, save: Callable[[Network], None] | None
     ) -> None:
         self.whole, self.record, self.save = whole, record, save
+        self.saved_at = 0  # In steps.
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         for name, value in logs.items():
@@ -121,8 +124,12 @@ class _Recorder(Callback):
         if self.network is not self.whole:
             front_end.copy_state(self.network, self.whole)
         self.record.store(self.whole)
-        if self.save and epoch + 1 < self.record.epochs:
+        engine = engine_of(self.whole)
+        steps = engine.cursor.step - self.saved_at
+        is_due = steps * WEIGHTS_PER_STEP >= engine.layout.arenas["weights"].size
+        if self.save and is_due and epoch + 1 < self.record.epochs:
             self.save(self.whole)
+            self.saved_at = engine.cursor.step
 
 
 def start(source: Source, settings: Settings, voice: Voice, hold_out: bool = True) -> Run:

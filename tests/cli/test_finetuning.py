@@ -5,6 +5,10 @@ import numpy as np
 import pytest
 
 import minidnn as nn
+from minidnn.recipes import finetuning, runs
+from minidnn.recipes.classifier import plan
+from minidnn.recipes.phases import Score
+from minidnn.recipes.wording import Voice
 
 STILL = ("--epochs", 1, "--lr", 1e-12, "--freeze")
 
@@ -229,3 +233,22 @@ def test_mistakes(cli, base, foreign, data):
         (["base.mdnn", "--freeze", "--unfreeze"], "not both"),
     ):
         assert cause in cli.refusal("train", data, "--model", *words)
+
+
+def test_many_weights_are_not_unfrozen_unasked_nor_saved_at_every_step(
+    cli, base, data, monkeypatch
+):
+    weights = sum(array.size for array in base.get_weights())
+    monkeypatch.setattr(finetuning, "FEW_WEIGHTS", weights // 2)
+    cli.ok("train", data, "--model", "base.mdnn", "--out", "head.mdnn")
+    assert np.array_equal(nn.load("head.mdnn").get_weights()[0], base.get_weights()[0])
+
+    classifier, saved = nn.Classifier("base.mdnn", epochs=7, batch_size=1000), []
+    monkeypatch.setattr(runs, "WEIGHTS_PER_STEP", weights / 2.5)
+    plan(classifier, str(data), Voice(verbose=False)).fit(save=lambda net: saved.append(net.epoch))
+    assert saved == [3, 6]
+
+
+def test_one_image_cannot_show_a_gain():
+    assert not Score(1.0, np.array([0.0])).beats(Score(0.0, np.array([2.0])))
+    assert Score(1.0, np.array([0.0, 0.1])).beats(Score(0.0, np.array([2.0, 2.0])))
