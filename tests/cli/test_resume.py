@@ -76,7 +76,7 @@ def test_a_killed_run_resumes_from_its_last_epoch(cli, data):
         "step = module.Trainer.step\n"
         "def dying(self, *arguments):\n"
         "    if self.engine.cursor.step == 9: os.kill(os.getpid(), 9)\n"
-        "    step(self, *arguments)\n"
+        "    return step(self, *arguments)\n"
         "module.Trainer.step = dying\n"
         "minidnn.cli.main(sys.argv[1:])"
     )
