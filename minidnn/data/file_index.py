@@ -37,7 +37,10 @@ class FileIndex:
 
     def named(self, cell: str) -> list[Path]:
         """The files whose path ends with the cell, or else that the cell ends with."""
-        steps = _steps(re.sub(r"^(\d+)[.,]0$", r"\1", _key(cell.strip())))[-_MAX_STEPS:]
+        key = _key(cell.strip())
+        if key not in self._by_ending:
+            key = re.sub(r"^(\d+)[.,]0$", r"\1", key)  # an id that was saved as a float
+        steps = _steps(key)[-_MAX_STEPS:]
         if found := self._by_ending.get("/".join(steps)):
             return found
         endings = ("/".join(steps[at:]) for at in range(1, len(steps)))

@@ -57,7 +57,11 @@ class Folder:
     @cached_property
     def filled(self) -> list[Folder]:
         """The subfolders that have samples in or below them."""
-        return [folder for folder in self.folders if folder.samples or folder.filled]
+        return [folder for folder in self.folders if folder.has_samples]
+
+    @property
+    def has_samples(self) -> bool:
+        return bool(self.samples or self.filled)
 
     def walk(self) -> Iterator[Folder]:
         yield self
@@ -73,9 +77,22 @@ class Folder:
         counts = Counter(kind for folder in self.walk() for kind in folder.files.values())
         return "signal" if counts["signal"] > counts["image"] else "image"
 
+    def unwrapped(self) -> Folder:
+        """Below the lone folders that unpacking an archive leaves."""
+        is_wrapper = len(self.folders) == 1 and not (self.samples or self.folders[0].samples)
+        return self.folders[0].unwrapped() if is_wrapper else self
+
+    def recast(self, kind: str, other: str) -> Folder:
+        """A copy in which the files of one kind count as another."""
+        files = {path: other if own == kind else own for path, own in self.files.items()}
+        return Folder(self.path, [folder.recast(kind, other) for folder in self.folders], files)
+
     def without(self, kind: str) -> Folder:
+        """A copy without the files of a kind, and the folders that have no other samples."""
         files = {path: own for path, own in self.files.items() if own != kind}
-        return Folder(self.path, [folder.without(kind) for folder in self.folders], files)
+        pairs = ((folder, folder.without(kind)) for folder in self.folders)
+        kept = [new for old, new in pairs if new.has_samples or not old.has_samples]
+        return Folder(self.path, kept, files)
 
 
 def scan(folder: Path, above: tuple[Path, ...] = ()) -> Folder:

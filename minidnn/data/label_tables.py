@@ -1,4 +1,4 @@
-"""Tables that give a label to each file: which column names the files, and which labels them."""
+"""Tables that give a label to each file: finding them, and joining what they say."""
 
 from __future__ import annotations
 
@@ -6,24 +6,20 @@ import os
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from minidnn.data.csv_layout import INDEX_NAME, LABEL_NAMES, Layout, chosen_column, plain
-from minidnn.data.csv_table import Labels
-from minidnn.data.csv_text import DELIMITERS, Row, TextTable, is_number, open_table
+from minidnn.data import table_columns
+from minidnn.data.csv_layout import plain
+from minidnn.data.csv_text import is_number, open_table
 from minidnn.data.file_index import FileIndex
 from minidnn.data.folders import Folder, kind_by_name
 from minidnn.data.parts import Options, Sample, role, spellings
 from minidnn.errors import DataError, listing, warn
 
-_FILE_NAME = re.compile(r"(image|img|audio|sound|clip|f)?(file)?(name|path|id|code)?s?")
-_ANY_LABEL_NAME = LABEL_NAMES[0] | LABEL_NAMES[1]
-_SPLIT_NAMES = {"split", "set", "subset", "dataset", "partition", "part", "usage"}
-_ZERO_OR_ONE = re.compile(r"\s*([01]([.,]0*)?|true|false)\s*", re.IGNORECASE)
-_MAX_COLUMNS = 64  # a wider table holds the samples themselves, unless its labels are one-hot
+_PLACEHOLDERS = {"-1", "?", "-", "unknown", "unlabeled", "unlabelled"}
+_HELD_OUT = ("test", "val")
+_MAX_NUMBERS = 16  # a row with more is a sample itself, unless it is one-hot or names a file
 
 
 def candidates(root: Folder, depth: int = 3) -> list[Path]:
@@ -40,13 +36,25 @@ def _is_named_as_table(name: str) -> bool:
     return suffix in (".csv", ".tsv") and "submission" not in stem
 
 
+def announces_labels(path: Path) -> bool:
+    """Whether a table's name or its first rows speak of labels."""
+    with suppress(DataError):
+        cells = re.split(r"[,;\t|\n]", "".join(open_table(path).head[:3]))
+        if not table_columns.ANY_LABEL_NAME.isdisjoint(set(map(plain, cells)) - {"y"}):
+            return True
+    return bool(role(path.name) or re.search(r"(?i)label|class|meta|annot", path.name))
+
+
 def could_name_files(path: Path) -> bool:
     """Whether a table may be a list of files, to judge without looking for them."""
     rows = [re.split(r'[,;\t|" ]+', line[:4096].strip()) for line in open_table(path).head]
-    if not rows or sum(not _ZERO_OR_ONE.fullmatch(cell) for cell in rows[-1]) > _MAX_COLUMNS:
+    cells = [cell for row in rows for cell in row]
+    if not rows or any(map(kind_by_name, cells)):
+        return bool(rows)
+    numbers = [cell for cell in rows[-1] if is_number(cell) and cell.strip("0.")]
+    if len(numbers) > _MAX_NUMBERS or any(re.fullmatch(r"(?i)pix(el)?_?1", at) for at in cells):
         return False
-    cells = (cell for row in rows for cell in row)
-    return len(rows[-1]) <= 4 or any(kind_by_name(cell) or _is_file_name(cell) for cell in cells)
+    return len(rows[-1]) <= 4 or any(map(table_columns.is_file_name, cells))
 
 
 def samples(root: Folder, options: Options, tables: list[Path]) -> list[Sample]:
@@ -57,9 +65,10 @@ def samples(root: Folder, options: Options, tables: list[Path]) -> list[Sample]:
     found: dict[str, dict[Path, list[Sample]]] = {}
     # A table named for its labels or for a part goes before any other.
     preferred = [path for path in tables if role(path.name) or "label" in path.name.lower()]
+    trained_on: set[str] = set()
     for group in (preferred, [path for path in tables if path not in preferred]):
-        for path in group:
-            if labelled := _read(path, files, options):
+        for path in sorted(group, key=lambda path: files.part_of(path) in _HELD_OUT):
+            if labelled := _read(path, files, options, trained_on):
                 found.setdefault(files.part_of(path), {})[path] = labelled
         if found:
             break
@@ -67,7 +76,22 @@ def samples(root: Folder, options: Options, tables: list[Path]) -> list[Sample]:
         if len({path.parent for path in rivals}) < len(rivals):
             names = listing([path.name for path in rivals])
             raise DataError(f"{root.path}: {names} each label the files: load one of these tables")
-    return _distinct([one for part in found.values() for rows in part.values() for one in rows])
+    labelled = [one for part in found.values() for rows in part.values() for one in rows]
+    return _checked_labels(_distinct(labelled), root.path)
+
+
+def _checked_labels(labelled: list[Sample], origin: Path) -> list[Sample]:
+    """Without a test part whose labels are one placeholder, such as -1."""
+    test = [one.label for one in labelled if one.part == "test"]
+    rest = [one for one in labelled if one.part != "test"]
+    known = {str(one.label) for one in rest}
+    if len(known) == len(rest) > 10:
+        warn(f"{origin}: no two files share a label. If another column has classes, use label=")
+    if len(known) > 1 and len(test) > 1 and len(set(test)) == 1:
+        if str(test[0]).lower() in _PLACEHOLDERS - known:
+            return rest
+        warn(f"{origin}: every test file has the label {test[0]!r}, which may be a placeholder")
+    return labelled
 
 
 def merge_spellings(labelled: list[Sample], origin: Path) -> list[Sample]:
@@ -95,10 +119,13 @@ def _distinct(labelled: list[Sample]) -> list[Sample]:
     return list(kept.values())
 
 
-def _read(path: Path, files: FileIndex, options: Options) -> list[Sample]:
-    """Nothing, if the table names no files or has no labels, as a competition's test table."""
+def _read(path: Path, files: FileIndex, options: Options, trained_on: set[str]) -> list[Sample]:
+    """Nothing, if the table names no files or has no labels, as a competition's test table.
+
+    `trained_on` gathers the names of training tables' label columns, for test tables to follow.
+    """
     try:
-        located = _locate(open_table(path), files, options)
+        located = table_columns.locate(open_table(path), files, options)
     except DataError:
         if path.suffix.lower() == ".txt":
             return []
@@ -107,21 +134,31 @@ def _read(path: Path, files: FileIndex, options: Options) -> list[Sample]:
         return []
     layout, column = located
     rows = list(layout.samples())
-    split = _split_column(layout, rows)
+    split = table_columns.split_column(layout, rows)
     own_part = files.part_of(path)
-    parts = [own_part if split is None else role(row.cells[split]) or "" for row in rows]
+    parts = [own_part if split is None else _part(row.cells[split]) for row in rows]
     others = [
         at
         for at in range(layout.width)
-        if at not in (column, split) and any(row.cells[at].strip() for row in rows)
+        if at not in (column, split)
+        and any(table_columns.could_be_label(row.cells[at]) for row in rows)
     ]
-    columns = _label_columns(layout, rows, others, options, is_test=own_part in ("test", "val"))
+    names = dict(enumerate(map(plain, layout.header)))
+    if own_part in _HELD_OUT and names and trained_on:
+        others = [at for at in others if names[at] in trained_on] or [
+            at for at in others if names[at] in table_columns.ANY_LABEL_NAME
+        ]
+    columns = table_columns.label_columns(
+        layout, rows, others, options, is_test=own_part in _HELD_OUT
+    )
+    if own_part not in _HELD_OUT and names:
+        trained_on.update(names[at] for at in columns)
     kept = [
         (row, part)
         for row, part in zip(rows, parts, strict=True)
         if columns and (part != "test" or any(row.cells[at].strip() for at in columns))
     ]
-    labels = _labels(layout, [row for row, _ in kept], columns) if kept else []
+    labels = table_columns.labels_in(layout, [row for row, _ in kept], columns) if kept else []
     found = [
         files.sample(row.cells[column], label, part, path, row.number)
         for (row, part), label in zip(kept, labels, strict=True)
@@ -129,108 +166,5 @@ def _read(path: Path, files: FileIndex, options: Options) -> list[Sample]:
     return found if own_part or split is not None else files.with_parts(found)
 
 
-def _locate(table: TextTable, files: FileIndex, options: Options) -> tuple[Layout, int] | None:
-    """The separator and the column that name files best, and the layout that follows."""
-    best: tuple[tuple[int, ...], TextTable, list[Row], int, int] | None = None
-    for delimiter in DELIMITERS:
-        split, head = replace(table, delimiter=delimiter), list[Row]()
-        with suppress(DataError):  # Another separator's quotes. A real fault shows again later.
-            head.extend(islice(split.rows(), len(table.head)))
-        for column in range(min(max((len(row.cells) for row in head), default=0), _MAX_COLUMNS)):
-            cells = [row.cells[column].strip() if column < len(row.cells) else "" for row in head]
-            matches = [at for at, cell in enumerate(cells) if files.named(cell)]
-            rank = matches and _rank(cells, matches, column, options)
-            if rank and (best is None or rank > best[0]):
-                best = rank, split, head, column, matches[0]
-    if best is None:
-        return None
-    _, split, head, column, first = best
-    return _layout(split, head[:first], head[first:], column), column
-
-
-def _rank(cells: list[str], matches: list[int], column: int, options: Options) -> tuple[int, ...]:
-    """How surely a column names the files; empty if it does not. Row numbers can match too."""
-    above = [plain(cell) for cell in cells[: matches[0]]]
-    count = len({cells[at] for at in matches})
-    if options.files is not None:
-        return (count,) if plain(options.files) in (*above, str(column + 1)) else ()
-    has_suffix = any(kind_by_name(cells[at]) for at in matches)
-    is_named = any(map(_is_file_name, above))
-    if not (has_suffix or is_named or 2 * count > len(cells) - matches[0]):
-        return ()
-    is_index = any(not name or INDEX_NAME.fullmatch(name) for name in above[-1:])
-    return has_suffix, is_named, not is_index, count
-
-
-def _layout(table: TextTable, above: list[Row], below: list[Row], column: int) -> Layout:
-    """Above the first file that was found lie titles, the header, and rows of missing files."""
-    width = Counter(len(row.cells) for row in below).most_common(1)[0][0]
-    values = {(at, cell) for row in below for at, cell in enumerate(row.cells) if cell.strip()}
-    wide = [row for row in above if len(row.cells) >= max(width, column + 1)]
-
-    def known_names(row: Row) -> int:
-        return sum(_is_file_name(cell) or plain(cell) in _ANY_LABEL_NAME for cell in row.cells)
-
-    def is_sample(row: Row) -> bool:
-        cell = row.cells[column].strip()
-        recurs = not known_names(row) and not values.isdisjoint(enumerate(row.cells))
-        return bool(kind_by_name(cell)) or is_number(cell) or recurs
-
-    if header := max((row for row in wide if not is_sample(row)), key=known_names, default=None):
-        return Layout(table, header.cells, header.number + 1, len(header.cells))
-    return Layout(table, [], (wide + below)[0].number, width)
-
-
-def _split_column(layout: Layout, rows: list[Row]) -> int | None:
-    for at, name in enumerate(layout.header):
-        if plain(name) in _SPLIT_NAMES and all(map(role, {row.cells[at] for row in rows})):
-            return at
-    return None
-
-
-def _label_columns(
-    layout: Layout, rows: list[Row], columns: list[int], options: Options, *, is_test: bool
-) -> list[int]:
-    """One column of labels, or several that are one-hot, or none."""
-    names = [plain(name) for name in layout.header]
-    if options.label is not None:
-        if is_test and names and plain(options.label) not in names:
-            return []
-        return [chosen_column(layout, options.label)]
-    if names:
-        columns = [at for at in columns if names[at] and not INDEX_NAME.fullmatch(names[at])]
-    first, second = ([at for at in columns if names and names[at] in s] for s in LABEL_NAMES)
-    cells = (row.cells[at] for row in rows for at in columns)
-    if not first and names and len(columns) > 1 and all(map(_ZERO_OR_ONE.fullmatch, cells)):
-        return columns
-    if is_test and names and not (first or second) and len(columns) > 1:
-        return []
-    found = first or second or columns
-    if len(found) > 1:
-        choices = [layout.header[at].strip() if names else str(at + 1) for at in found]
-        raise DataError(
-            f"{layout.table.path}: the columns {listing(choices, 12)} could each hold the labels: "
-            "choose one with label="
-        )
-    return found
-
-
-def _labels(layout: Layout, rows: list[Row], columns: list[int]) -> list[Any]:
-    if len(columns) == 1:
-        labels = Labels(replace(layout, label=columns[0]))
-        labels.add(rows)
-        return list(labels.array().tolist())
-    names = []
-    for row in rows:
-        marked = [at for at in columns if row.cells[at].strip()[0] in "1tT"]
-        if len(marked) != 1:
-            raise DataError(
-                f"{layout.table.path}, row {row.number}: expected a 1 under one class, found "
-                f"{len(marked)}. To learn one of the columns alone, name it with label="
-            )
-        names.append(layout.header[marked[0]].strip())
-    return names
-
-
-def _is_file_name(cell: str) -> bool:
-    return bool(plain(cell) and _FILE_NAME.fullmatch(plain(cell)))
+def _part(cell: str) -> str:
+    return role(cell) or cell.strip() or "no split"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from minidnn.data import collecting, label_tables
 from minidnn.data.folders import Folder, spelling
+from minidnn.data.lookalikes import IF_CLASSES, checked_classes
 from minidnn.data.parts import (
     BY_FOLDER,
     Options,
@@ -31,7 +32,7 @@ _NUMBERED_NAME = re.compile(r"(\D*[^\W\d_])(?:[_ -]\d+| ?\(\d+\))")  # cat_0, ca
 _NUMBER_FIRST = re.compile(r"(\d{1,3})_.+")  # 7_jackson_0
 _CAMERA_PREFIXES = {"dsc", "dscn", "dscf", "pxl", "screenshot", "frame", "scan", "untitled", "rec"}
 _NO_CLASS = {"unknown", "unlabeled", "unlabelled"}
-_IF_CLASSES = f"If the folders are the classes, say so with label={BY_FOLDER!r}"
+_TO_PREDICT = {"pred", "predict", "prediction", "predictions", "unlabeled", "unlabelled"}
 
 
 def read(root: Folder, options: Options) -> Part:
@@ -49,9 +50,14 @@ def read_tables(root: Folder, options: Options, tables: list[Path]) -> Part | No
 def _of_one_kind(root: Folder, options: Options) -> tuple[Folder, str]:
     """Images among sounds are covers and plots. A sound among images is reported, like a film."""
     kind = options.kind or root.main_kind()
-    if kind == "signal" or options.kind:
-        root = root.without("image" if kind == "signal" else "signal")
-    return root, kind
+    if kind == "image" and not options.kind:
+        return root.recast("signal", "unknown"), kind
+    other = "image" if kind == "signal" else "signal"
+    kept = root.without(other)
+    left = {folder.path for folder in kept.walk()}
+    if not options.kind and (gone := [at for at in root.walk() if at.path not in left]):
+        warn(f"{root.path}: read the sounds. For images, as in {gone[0].name!r}, use kind='image'")
+    return kept, kind
 
 
 def _decoded(root: Folder, found: Found, kind: str, options: Options) -> Part:
@@ -67,50 +73,60 @@ def _decoded(root: Folder, found: Found, kind: str, options: Options) -> Part:
 
 
 def _find(root: Folder, options: Options) -> Found:
-    if not (root.samples or root.filled):
+    if not root.has_samples:
         raise DataError(f"{root.path}: holds no files of the kind {options.kind!r}")
     if options.label == BY_FOLDER:
         return _by_folders(root, options)
-    if options.label or options.files or not _has_class_folders(root):
-        tables = label_tables.candidates(root)
-        if found := label_tables.samples(root, options, tables):
-            return _by_tables(root, found, options)
-        if options.label or options.files:
-            raise DataError(
-                f"{root.path}: label= and files= name columns, but found no table with those "
-                "columns that names the files here"
-            )
-        train, test = _by_folders(root, options)
-        if tables and all(map(is_storage, {sample.label for sample in train})):
-            raise DataError(
-                f"{tables[0]}: gives no label to any file in {root.path}: expected a column of "
-                f"their names and one of labels. {_IF_CLASSES}"
-            )
-        return train, test
+    tables = label_tables.candidates(root)
+    has_classes = _has_class_folders(root, 2) or (
+        _has_class_folders(root, 1) and not any(map(label_tables.announces_labels, tables))
+    )
+    if options.label or options.files or not has_classes:
+        return _tables_first(root, options, tables)
+    tabled = _bystanders(root, options)
     try:
-        train, test = _by_folders(root, options)
+        train, test = _by_folders(root, options, tabled)
     except DataError:
-        if found := _bystanders(root, options):
-            return _by_tables(root, found, options)
+        if tabled:
+            return _by_tables(root, tabled, options)
         raise
-    _compare(root, train + test, _bystanders(root, options))
+    _compare(root, train + test, tabled)
     return train, test
 
 
-def _has_class_folders(folder: Folder) -> bool:
+def _tables_first(root: Folder, options: Options, tables: list[Path]) -> Found:
+    if found := label_tables.samples(root, options, tables):
+        return _by_tables(root, found, options)
+    if options.label or options.files:
+        raise DataError(
+            f"{root.path}: label= and files= name columns, but found no table with those "
+            "columns that names the files here"
+        )
+    train, test = _by_folders(root, options)
+    if tables and all(map(is_storage, {sample.label for sample in train})):
+        raise DataError(
+            f"{tables[0]}: gives no label to any file in {root.path}: expected a column of "
+            f"their names and one of labels. {IF_CLASSES}"
+        )
+    return train, test
+
+
+def _has_class_folders(folder: Folder, least: int) -> bool:
+    """Whether somewhere several folders stand together, `least` of them named as classes are."""
     names = [below.name for below in folder.filled]
     classes = [name for name in names if not (role(name) or is_storage(name))]
     # As in "scans_images_part_1" and "scans_images_part_2".
     is_series = len({tuple(words(name)) for name in classes}) == 1 and any(
         is_storage(word) for word in words(classes[0])
     )
-    return (len(classes) > 1 and not is_series) or any(map(_has_class_folders, folder.filled))
+    are_classes = len(names) > 1 and len(classes) >= least and not is_series
+    return are_classes or any(_has_class_folders(below, least) for below in folder.filled)
 
 
 def _bystanders(root: Folder, options: Options) -> list[Sample]:
     """Beside folders of classes, a table that cannot be read is just a note."""
     with suppress(DataError):
-        return label_tables.samples(root, options, label_tables.candidates(_unwrapped(root), 1))
+        return label_tables.samples(root, options, label_tables.candidates(root.unwrapped(), 1))
     return []
 
 
@@ -120,15 +136,14 @@ def _compare(root: Folder, by_folder: list[Sample], by_table: list[Sample]) -> N
     if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         warn(
             f"{root.path}: took the folders as classes, but a table groups the files otherwise. "
-            f"To use the table, name its column with label=. {_IF_CLASSES}"
+            f"To use the table, name its column with label=. {IF_CLASSES}"
         )
 
 
 def _by_tables(root: Folder, samples: list[Sample], options: Options) -> Found:
-    """Sorted by label and name, as folders are, so that the order of the rows has no effect."""
     if not options.match_case:
         samples = label_tables.merge_spellings(samples, root.path)
-    samples.sort(key=lambda sample: (spelling(str(sample.label)), spelling(str(sample.path))))
+    samples.sort(key=_order)
     listed = {sample.path for sample in samples}
     if unlisted := [path for path in root.below("image", "signal") if path not in listed]:
         names = [path.relative_to(root.path).as_posix() for path in unlisted]
@@ -140,16 +155,23 @@ def _by_tables(root: Folder, samples: list[Sample], options: Options) -> Found:
     return train[0], test[0] if test else []
 
 
-def _by_folders(folder: Folder, options: Options) -> Found:
-    folder = _unwrapped(folder)
+def _order(sample: Sample) -> tuple[str, str]:
+    """By label and name, as in folders, so that the order of a table's rows has no effect."""
+    return spelling(str(sample.label)), spelling(str(sample.path))
+
+
+def _by_folders(folder: Folder, options: Options, tabled: Sequence[Sample] = ()) -> Found:
+    """A test part that has no folders of classes may take its labels from `tabled`."""
+    folder = folder.unwrapped()
     # Among vehicles "train" is a class, which is told by its having samples of its own.
     parts = [below for below in folder.folders if role(below.name)]
     has_parts = any(part.filled and not part.samples for part in parts)
     if folder.samples or not (has_parts or _are_just_parts(folder, options)):
         return _labelled(folder, options), []
 
+    parts += [at for at in folder.filled if at not in parts and _TO_PREDICT & set(words(at.name))]
     others = [below for below in folder.filled if below not in parts]
-    if others and not {role(part.name) for part in parts} > {"train"}:
+    if others and not {role(part.name) for part in parts} - {None} > {"train"}:
         raise DataError(
             f"{folder.path}: cannot tell whether {listing([at.name for at in parts + others])} are "
             "classes or parts: name the parts train and test, or load one of them alone"
@@ -168,17 +190,14 @@ def _by_folders(folder: Folder, options: Options) -> Found:
     for sample in test:
         if sample.label not in known:
             raise DataError(f"{sample.path}: class {sample.label!r} is only in the test part")
-    if unlabelled:
-        names = listing([part.name for part in unlabelled])
-        warn(f"{folder.path}: left out {names}, where the files have no labels")
+    for part in unlabelled:
+        own = [one for one in tabled if one.path.is_relative_to(part.path)]
+        own = [one._replace(label=str(one.label)) for one in own]
+        if own and not test and role(part.name) and known.issuperset(one.label for one in own):
+            test = sorted(own, key=_order)
+        else:
+            warn(f"{folder.path}: left out {part.name!r}, where the files have no labels")
     return train, test
-
-
-def _unwrapped(folder: Folder) -> Folder:
-    """Below the lone folders that unpacking an archive leaves."""
-    while len(folder.folders) == 1 and not (folder.samples or folder.folders[0].samples):
-        folder = folder.folders[0]
-    return folder
 
 
 def _inner(part: Folder) -> Folder:
@@ -217,11 +236,12 @@ def _labelled(folder: Folder, options: Options, *, is_test: bool = False) -> lis
         if samples := _by_names(flat, is_test=is_test and not is_class, only_dotted=is_class):
             return samples
     if folder.samples:
+        odd = (path for path in folder.samples if not _DOTTED_NAME.fullmatch(path.stem))
         raise DataError(
-            f"{folder.samples[0]}: has no class: expected a folder for each class in "
+            f"{next(odd, folder.samples[0])}: has no class: expected a folder for each class in "
             f"{folder.path}, a table of file names and labels, or names like cat.0.jpg"
         )
-    classes = folder.folders if options.label == BY_FOLDER else _checked_classes(folder)
+    classes = folder.folders if options.label == BY_FOLDER else checked_classes(folder)
     return _by_classes(folder, classes, is_test)
 
 
@@ -268,46 +288,3 @@ def _by_names(folder: Folder, *, is_test: bool, only_dotted: bool = False) -> li
 def _is_no_label(text: str) -> bool:
     is_part = role(text) in ("test", "val")
     return is_part or text.lower() in _CAMERA_PREFIXES or (is_storage(text) and text != "mask")
-
-
-def _checked_classes(folder: Folder) -> list[Folder]:
-    """The subfolders, once those that only look like classes are refused or warned of."""
-    _check_annotations(folder)
-    names = {below.name for below in folder.folders}
-    classes = [below for below in folder.folders if not _is_copy(below, folder, names)]
-    nested = Counter(frozenset(at.name for at in below.filled) for below in classes)
-    for inner, count in nested.items():
-        if len(inner) > 1 and count > 1 and 2 * count > len(classes):
-            warn(
-                f"{folder.path}: took {listing([below.name for below in classes])} as the classes, "
-                f"but they hold the same folders, {listing(sorted(inner))}. If those are the "
-                f"classes, load {classes[0].path} alone. {_IF_CLASSES}"
-            )
-    return classes
-
-
-def _check_annotations(folder: Folder) -> None:
-    stores = [below for below in folder.folders if is_storage(below.name)]
-    notes = [below for below in stores if is_annotation(below.name)]
-    inputs = [below for below in stores if below not in notes]
-    if not (notes and inputs):
-        return
-    message = (
-        f"{folder.path}: {inputs[0].name!r} and {notes[0].name!r} look like images and their masks "
-        f"or annotations, for segmentation or detection, and not like classes. {_IF_CLASSES}"
-    )
-    if len(stores) == len(folder.folders):
-        raise DataError(message)
-    warn(message)
-
-
-def _is_copy(suspect: Folder, folder: Folder, names: set[str]) -> bool:
-    """Whether a subfolder is the whole set once more. Warns if it is, or may be."""
-    inner = _unwrapped(suspect)
-    repeated = {below.name for below in inner.filled} & names - {suspect.name}
-    if len(repeated) < max(2, len(names) / 2):
-        return False
-    is_copy = all((folder.path / path.relative_to(inner.path)).exists() for path in inner.below())
-    verdict = "left out, as it is" if is_copy else "taken as a class, but it may be"
-    warn(f"{suspect.path}: {verdict} a copy of the data set inside itself. {_IF_CLASSES}")
-    return is_copy

@@ -13,18 +13,30 @@ import numpy as np
 
 from minidnn.data import collecting, folders
 from minidnn.data.csv_layout import LABEL_NAMES, plain
-from minidnn.data.parts import Options, Part
+from minidnn.data.parts import Options, Part, choose_parts, role
 from minidnn.errors import DataError, MinidnnError, import_extra, listing, warn
 
 _BATCH_ROWS = 16
 _BUFFER_BYTES = 1 << 20  # without one, pyarrow reads a column of a row group whole
 
 
-def read(files: list[Path], options: Options, test_files: Sequence[Path] = ()) -> Part:
-    train = _listed(files, options)
+def read(files: list[Path], options: Options) -> Part:
+    """The shards of every part, which go together as they are decoded to one shape."""
+    shards = {at.name if role(at.name) else f"{at.parent.name}/{at.name}": at for at in files}
+    unlabelled = [name for name in shards if role(name) == "test"]
+    label = _label_column(
+        next((shards[at] for at in shards if at not in unlabelled), files[0]), options
+    )
+    if 0 < len(unlabelled) < len(shards) and not _listed(
+        [shards[at] for at in unlabelled], label, options
+    ):
+        warn(f"{files[0].parent}: left out {listing(unlabelled)}, with no labels")
+        shards = {name: path for name, path in shards.items() if name not in unlabelled}
+    train_files, test_files = choose_parts(shards, str(files[0].parent))
+    train = _listed(train_files, label, options)
     if train is None:
-        raise DataError(f"{files[0]}: holds no labels")
-    test = _listed(test_files, options) if test_files else None
+        raise DataError(f"{train_files[0]}: holds no labels")
+    test = _listed(test_files, label, options) if test_files else None
     if test_files and test is None:
         warn(f"{test_files[0]}: left out, as it holds no labels")
     first = next((file for file in train.sources() if not isinstance(file, DataError | Path)), None)
@@ -32,19 +44,37 @@ def read(files: list[Path], options: Options, test_files: Sequence[Path] = ()) -
     return collecting.decode([train] if test is None else [train, test], kind, options)
 
 
-def _listed(shards: Sequence[Path], options: Options) -> collecting.Listed | None:
+def shards_below(folder: folders.Folder) -> list[Path]:
+    """The files of a hub repository, which lie in data/ or in a folder for each part."""
+    shards = [path for path in folder.below("unknown") if path.suffix.lower() == ".parquet"]
+    sets = {at.parent.parent if role(at.parent.name) else at.parent for at in shards}
+    if len(sets) > 1:
+        names = listing(sorted(path.name for path in sets))
+        raise DataError(f"{folder.path}: holds Parquet files in {names}: load one of these folders")
+    return shards
+
+
+def _label_column(path: Path, options: Options) -> str:
+    with _opened(path) as table:
+        schema = table.schema_arrow
+    others = [field.name for field in schema if not _is_encoded(str(field.type))]
+    if not others:
+        raise DataError(f"{path}: holds no labels")
+    preferences = (LABEL_NAMES[0] | {"finelabel"}, LABEL_NAMES[1])
+    named = [[name for name in others if plain(name) in names] for names in preferences]
+    named.insert(1, [name for name in others if _class_names(schema, name)])
+    return _one(path, "label", options.label, next(filter(None, named), others), others)
+
+
+def _listed(shards: Sequence[Path], label: str, options: Options) -> collecting.Listed | None:
     """None for a part without labels, which the hub marks with -1."""
     with _opened(shards[0]) as table:
         schema = table.schema_arrow
     encoded = [field.name for field in schema if _is_encoded(str(field.type))]
     images = [name for name in encoded if plain(name) in ("image", "img", "audio")]
     column = _one(shards[0], "files", options.files, images or encoded, schema.names)
-    others = [name for name in schema.names if name not in encoded]
-    if not others:
+    if label not in schema.names:
         return None
-    preferences = (LABEL_NAMES[0] | {"finelabel"}, LABEL_NAMES[1])
-    named = ([name for name in others if plain(name) in names] for names in preferences)
-    label = _one(shards[0], "label", options.label, next(filter(None, named), others), others)
     class_names = _class_names(schema, label)
     labels: list[Any] = []
     for path in shards:

@@ -106,6 +106,8 @@ def is_storage(name: str) -> bool:
 
 def is_annotation(name: str) -> bool:
     own = {word for word in words(name) if not role(word)}
+    if own in ({"ground", "truth"}, {"groundtruth"}):
+        return True
     return bool(own & _ANNOTATIONS) and own <= {*_ANNOTATIONS, *_STORES, "class", "object"}
 
 

@@ -27,6 +27,8 @@ from minidnn.data.parts import BY_FOLDER, Options, Part, choose_parts, role
 from minidnn.errors import DataError, listing, warn
 
 _HEAD_BYTES = 1 << 14
+_MAX_FIGURES = 10
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 
 # In order of preference, for a folder that holds the same data in several formats.
 _READERS: dict[str, Callable[[list[Path], Options], Part]] = {
@@ -61,20 +63,31 @@ _FORMATS = "a folder of images for each class, IDX, CIFAR binary, .npz, CSV, .ts
 def read(path: Path, options: Options) -> Part:
     with storage.reading(path):
         if path.is_dir():
-            return _read_folder(folders.scan(path), options)
+            return _read_tree(path, options)
         if path.is_file():
             return _read_file(path, options)
         if path.exists():
             raise DataError(f"{path}: expected an ordinary file or a folder")
+    archive = next((above for above in path.parents if above.is_file()), None)
+    if archive and archives.is_archive(archive, _head(archive)):
+        return archives.read(archive, options, lambda at: _read_member(at, path, archive, options))
     close = difflib.get_close_matches(str(path).lower(), named.READERS, n=1)
     hint = f"did you mean {close[0]}?" if close else f"the names are {', '.join(named.READERS)}"
     raise DataError(f"{path}: no such file, folder or data set: {hint}")
 
 
+def _read_member(unpacked: Path, path: Path, archive: Path, options: Options) -> Part:
+    """As in "plants.zip/color"."""
+    inner = path.relative_to(archive)
+    if ".." in inner.parts or not (unpacked / inner).exists():
+        raise DataError(f"{archive}: holds no {inner.as_posix()!r}")
+    return read(unpacked / inner, options)
+
+
 def _read_file(path: Path, options: Options) -> Part:
     head = _head(path)
     if archives.is_archive(path, head):
-        return archives.read(path, options, lambda at: _read_folder(folders.scan(at), options))
+        return archives.read(path, options, lambda at: _read_tree(at, options))
     kind = _kind(path, head)
     if kind is None or not head:
         raise DataError(f"{path}: {_advice(head)}")
@@ -88,15 +101,28 @@ def _read_file(path: Path, options: Options) -> Part:
     return _read_part(kind, files, options)
 
 
+def _read_tree(path: Path, options: Options) -> Part:
+    folder = folders.scan(path)
+    files = folder.below("unknown", "note")
+    packed = [at.name for at in files if at.name.lower().endswith(_ARCHIVE_SUFFIXES)]
+    try:
+        return _read_folder(folder, options)
+    except DataError as error:
+        if folder.has_samples or not packed or len(files) == 1:
+            raise
+        raise DataError(f"{error}. If the samples are in {listing(packed)}, unpack them") from error
+
+
 def _read_folder(folder: Folder, options: Options) -> Part:
     found = _data_files(folder.path)
+    if not found and _has_just_figures(folder) and (shards := parquet.shards_below(folder)):
+        return parquet.read(shards, options)
     # Beside data files, one plain folder of pictures is more likely figures than a lone class.
     if folder.filled and not (found and len(folder.filled) == 1 and folder.filled[0].samples):
         return layouts.read(folder, options)
-    has_samples = folder.samples or folder.filled
-    if has_samples and (not found or options.label == BY_FOLDER):
+    if folder.has_samples and (not found or options.label == BY_FOLDER):
         return layouts.read(folder, options)
-    if has_samples and list(found) == ["CSV"] and _may_list_files(found["CSV"], options):
+    if folder.has_samples and list(found) == ["CSV"] and _may_list_files(found["CSV"], options):
         listed = layouts.read_tables(folder, options, label_tables.candidates(folder))
         if listed is not None:
             return listed
@@ -113,6 +139,13 @@ def _read_folder(folder: Folder, options: Options) -> Part:
     )
 
 
+def _has_just_figures(folder: Folder) -> bool:
+    """Whether its pictures, if any, are a README's and no samples."""
+    pictured = [below for below in folder.walk() if below.samples]
+    count = sum(len(below.samples) for below in pictured)
+    return len(pictured) <= 1 and count <= _MAX_FIGURES and not label_tables.candidates(folder)
+
+
 def _may_list_files(tables: list[Path], options: Options) -> bool:
     return options.files is not None or any(map(label_tables.could_name_files, tables))
 
@@ -121,9 +154,9 @@ def _read_data_files(folder: Path, found: dict[str, list[Path]], options: Option
     kind, *others = (kind for kind in _READERS if kind in found)
     if others:
         warn(f"{folder}: read the {kind} files, and left out the {' and '.join(others)} ones")
+    if kind == "Parquet":
+        return parquet.read(found[kind], options)
     train, test = choose_parts({path.name: path for path in found[kind]}, str(folder))
-    if kind == "Parquet":  # The parts' files are decoded to one shape, so they go together.
-        return parquet.read(train, options, test)
     part = _read_part(kind, train, options)
     if test:
         if part.test is not None:
@@ -149,7 +182,8 @@ def _read_part(kind: str, files: list[Path], options: Options) -> Part:
 
 def _data_files(folder: Path) -> dict[str, list[Path]]:
     """A folder's data files by format. Of a file and its gzipped copy, the first is taken."""
-    files = [path for path in folders.contents(folder)[1] if path.is_file()]
+    unknown = (path for path in folders.contents(folder)[1] if not folders.kind_by_name(path.name))
+    files = dict.fromkeys(filter(Path.is_file, unknown))
     found: dict[str, list[Path]] = {}
     for path in files:
         if path.suffix == ".gz" and path.with_suffix("") in files:

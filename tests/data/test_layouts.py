@@ -67,8 +67,17 @@ WITHOUT_TEST = {
     "dotted names in a folder": files("pets/{label}.{n}.png"),
     "numbered names": files("images/{label}_{n}.png"),
     "classes beside a table that agrees": files("{label}/{n}.png") | {"labels.csv": CLEAN},
+    "classes beside a sound": files("{label}/{n}.png") | {"theme.mp3": b"ID3"},
+    "ids like floats": files("{n}.0.png") | {"labels.csv": table("id,label", "{n}.0", "{label}")},
+    "numbers and names of classes": flat(
+        "file,target,category\n" + "".join(f"{n}.png,{n // 2},{LABELS[n]}\n" for n in TRAIN)
+    ),
+    "a second column of files": flat(table("file,mask,kind", "{n}.png", "m{n}.png", "{label}")),
 }
 WITH_TEST = {
+    "a table for the test part alone": files("train/{label}/{n}.png")
+    | files("test/{n}.png", TEST)
+    | {"test.csv": table("Width,ClassId,Path", "7", "{label}", "test/{n}.png", rows=TEST)},
     "plain parts": files("train/{label}/{n}.png") | files("test/{label}/{n}.png", TEST),
     "doubled": files("seg_train/seg_train/{label}/{n}.png")
     | files("seg_test/seg_test/{label}/{n}.png", TEST),
@@ -150,6 +159,8 @@ UNLABELLED = {
     "names": files("train/{label}.{n}.png") | files("test1/{n}.png", TEST),
     "ids alone": KAGGLE | {"test.csv": table("image_id", "{own}", rows=TEST)},
     "blank labels": KAGGLE | {"test.csv": table("image_id,label", "{own}", "", rows=TEST)},
+    "placeholders": KAGGLE | {"test.csv": table("image_id,label", "{own}", "-1", rows=TEST)},
+    "other columns": KAGGLE | {"test.csv": table("image_id,site", "{own}", "dog", rows=TEST)},
     "no table": {name: content for name, content in KAGGLE.items() if name != "test.csv"},
 }
 
@@ -175,6 +186,11 @@ def test_columns_can_be_chosen(tmp_path):
 
 REFUSED = {
     "masks or annotations": files("images/{n}.png") | files("masks/{n}.png"),
+    "'Image' and 'Mask'": files("Image/{n}.jpg")
+    | files("Mask/{n}.png")
+    | {"metadata.csv": table("Image,Mask", "{n}.jpg", "{n}.png")},
+    r"preview\.png: has no class": files("{label}.{n}.png") | {"preview.png": PNG[5]},
+    "samples are in 'train.zip', unpack": {"train.zip": b"PK\3\4", "labels.csv": CLEAN},
     "or annotations": files("JPEGImages/{n}.png") | {"Annotations/0.xml": "<a/>"},
     r"train_images.0\.png: has no class": files("train_images/{n}.png")
     | files("test_images/{n}.png"),
@@ -203,6 +219,12 @@ def test_what_would_be_misread_is_refused(tmp_path, message):
 PLAIN = LAYOUTS["plain"]
 SUSPECT = {
     "hold the same folders": files("color/{label}/{n}.png") | files("grayscale/{label}/{n}.png"),
+    "same folders": files("pets/{label}/{n}.png") | files("copy/pets/{label}/{n}.png"),
+    "'scans' and 'masks'": files("scans/{n}.png") | files("masks/{n}_mask.png"),
+    "'Original' and 'Ground Truth'": files("Original/{n}.png") | files("Ground Truth/{n}.png"),
+    "groups the files": files("photos/{n}.png", [0, 1])
+    | files("drawings/{n}.png", [2, 3])
+    | {"list.csv": table("file,width", "{n}.png", "{n}")},
     "may be a copy": PLAIN | files("more/{label}/other{n}.png"),
     "a table groups the files otherwise": PLAIN | {"labels.csv": CLEAN.replace("café", "dog", 1)},
 }
@@ -215,6 +237,58 @@ def test_what_is_only_suspect_loads_with_a_warning(tmp_path, message):
         warned = load(tmp_path)
     assert warned.class_names == sorted(path.name for path in tmp_path.iterdir() if path.is_dir())
     assert_array_equal(load(tmp_path, label="folder").x, warned.x)
+
+
+LEFT_OUT = {
+    "'seg_pred'": files("seg_train/{label}/{n}.png") | files("seg_pred/{n}.png", TEST),
+    "'dev'": files("{n}.png", range(6))
+    | {
+        "labels.csv": table("file,split,label", "{n}.png", "train", "{label}")
+        + table("", "{n}.png", "dev", "{label}", rows=TEST)
+    },
+}
+
+
+@pytest.mark.parametrize("name", LEFT_OUT)
+def test_a_part_of_another_name_is_not_trained_on(tmp_path, name):
+    with pytest.warns(UserWarning, match=f"left out {name}"):
+        assert_plain(load(as_folder(tmp_path, LEFT_OUT[name])))
+
+
+def test_labels_that_are_suspect(tmp_path):
+    as_folder(tmp_path, KAGGLE | {"test.csv": table("image_id,label", "{own}", "dog", rows=TEST)})
+    with pytest.warns(UserWarning, match="every test file has the label 'dog'"):
+        load(tmp_path)
+    captions = {"c/set.csv": "file,caption\n" + "".join(f"{n}.png,No. {n}\n" for n in range(11))}
+    with pytest.warns(UserWarning, match="no two files share a label"):
+        load(as_folder(tmp_path, captions | {f"c/{n}.png": PNG[0] for n in range(11)}) / "c")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "labels"),
+    [
+        ("_classes.csv", "filename, id, label\n0.png, 1, 0\n1.png, 0, 1\n", ["id", "label"]),
+        ("labels.csv", "id,is_adult,target\n0,1,0\n1,1,1\n", ["0", "1"]),
+    ],
+)
+def test_columns_of_zeros_and_ones(tmp_path, name, content, labels):
+    data = load(as_folder(tmp_path, files("{n}.png", [0, 1]) | {name: content}))
+    assert labels_of(data) == labels
+
+
+def test_ids_of_pixel_rows_name_no_figure(tmp_path):
+    content = "id,label,pixel0,pixel1,pixel2,pixel3\n0,a,1,2,3,4\n1,b,5,6,7,8\n"
+    as_folder(tmp_path, {"train.csv": content, "figures/1.png": PNG[0]})
+    for source in (tmp_path, tmp_path / "train.csv"):
+        assert load(source).x.ravel().tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
+def test_a_folder_in_an_archive_can_be_the_source(tmp_path):
+    archive = as_zip(tmp_path, SUSPECT["hold the same folders"])
+    assert_plain(load(archive / "color"))
+    for name in ("colour", ".."):
+        with pytest.raises(DataError, match=f"set.zip: holds no '{name}'"):
+            load(archive / name)
 
 
 def test_a_copy_of_the_set_inside_it_is_left_out(tmp_path):
@@ -258,7 +332,7 @@ def write_parquet(path, rows, labels, cells=PNG):
     features = {"label": {"names": ["café", "dog"], "_type": "ClassLabel"}}
     columns = {"image": [{"bytes": cells[n], "path": None} for n in rows], "label": labels}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     pyarrow.parquet.write_table(pyarrow.table(columns, metadata=metadata), path)
     return path
 
@@ -273,6 +347,20 @@ def test_parquet_shards(tmp_path, test_labels):
     has_test = min(test_labels) >= 0
     with contextlib.nullcontext() if has_test else pytest.warns(UserWarning, match="no labels"):
         assert_plain(load(tmp_path), has_test)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("name", ["data/{}-00000-of-00001.parquet", "default/{}/0000.parquet"])
+def test_a_hub_repository(tmp_path, name):
+    write(tmp_path / "figure.png", PNG[5])
+    write_parquet(tmp_path / name.format("train"), TRAIN, [0, 0, 1, 1])
+    write_parquet(tmp_path / name.format("validation"), TEST, [0, 1])
+    write_parquet(tmp_path / name.format("test"), [0], [-1])
+    with pytest.warns(UserWarning, match="left out 'test.* no labels"):
+        assert_plain(load(tmp_path), has_test=True)
+    write_parquet(tmp_path / "other/train.parquet", TRAIN, [0, 0, 1, 1])
+    with pytest.raises(DataError, match="'other': load one of these folders"):
+        load(tmp_path)
 
 
 @pytest.mark.ci
