@@ -8,7 +8,7 @@ main_command='python3 -m venv .venv && .venv/bin/pip install -e . && .venv/bin/m
 test_command='python3 -m venv .venv && .venv/bin/pip install -e ".[test]" && .venv/bin/pytest'
 side_by_side=(--numprocesses=logical --maxprocesses=4 --dist=worksteal)
 kernel_tests=(tests/avx/test_kernels.py tests/pooling/test_recorded_cases.py)
-c_export_tests=(tests/c_export/test_{files,values,examples}.py)
+c_export_tests=(tests/c_export/test_{files,values,examples,int8}.py)
 
 export PIP_QUIET=2 MINIDNN_FORBID_SKIPS=1
 # Hundreds of tests start a Python, and each would compile the package anew.

@@ -14,7 +14,17 @@ from pathlib import Path
 
 import minidnn as nn
 from benchmarks import chart, machine, results
-from benchmarks.sections import Session, cores, exported_c, gpu, memory, photos, recipe, speed
+from benchmarks.sections import (
+    Session,
+    cores,
+    cortex_m4,
+    exported_c,
+    gpu,
+    memory,
+    photos,
+    recipe,
+    speed,
+)
 from benchmarks.workers import BenchmarkError, Method, Worker
 from benchmarks.workloads import NETWORKS, POOLINGS
 
@@ -26,13 +36,14 @@ SECTIONS = {
     "numpy": speed.numpy,
     "contention": speed.contention,
     "cores": cores.cores,
+    "cortex-m4": cortex_m4.cortex_m4,
     "memory": memory.memory,
     "c": exported_c.c,
     "recipe": recipe.recipe,
     "photos": photos.photos,
     "gpu": gpu.gpu,
 }
-ON_REQUEST = ("c", "recipe", "photos", "gpu")
+ON_REQUEST = ("c", "cortex-m4", "recipe", "photos", "gpu")
 
 
 def parse_options() -> argparse.Namespace:

@@ -24,7 +24,7 @@ from minidnn.interop.c import to_c
 from minidnn.interop.onnx import from_onnx, to_onnx
 from minidnn.layers import *  # noqa: F403
 from minidnn.layers.custom import CustomLayer, register_layer
-from minidnn.network import Graph, Network, Sequential, load
+from minidnn.network import Graph, Network, Sequential, load, quantize
 from minidnn.recipes.classifier import Classifier
 from minidnn.recipes.imagenet import pretrained
 from minidnn.training.callbacks import (
@@ -96,6 +96,7 @@ __all__ = [
     "load",
     "plot",
     "pretrained",
+    "quantize",
     "register_backend",
     "register_layer",
     "register_loss",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import html
 import os
 import warnings
 from collections.abc import Sequence
@@ -30,6 +31,9 @@ from minidnn.graph.layer import (
 )
 from minidnn.graph.topology import channels_last, default_data_format
 from minidnn.model import MAX_SEED, Model, engine_of, restored, warn_if_outdated
+from minidnn.quantization.calibration import calibrated
+from minidnn.quantization.model import Int8Model, refuse
+from minidnn.quantization.summary import summary as int8_summary
 from minidnn.runtime.arrays import as_list
 from minidnn.runtime.engine import Cursor
 from minidnn.training.snapshot import Snapshot
@@ -217,8 +221,36 @@ class Sequential(Network):
         self._build([start], as_tensors("Sequential", end), backend, seed, dtype, data_format, name)
 
 
+class QuantizedNetwork(Int8Model, Network):
+    """What `nn.quantize` returns: it predicts, evaluates, classifies and saves."""
+
+    __call__ = shared = clone = with_input_shape = profile = refuse
+
+    def summary(self) -> None:
+        """Print each layer's error against the float network, and its bytes of RAM and flash."""
+        print(int8_summary(self))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(int8_summary(self))}</pre>"
+
+
+def quantize(net: Network, x: Any) -> QuantizedNetwork:
+    """An int8 copy of a trained network, calibrated on typical inputs: arrays or a data set.
+
+    Weights get a scale for each filter. Values get a scale and a zero for each tensor, from their
+    range on `x`, or on 1,000 samples drawn from it. A front end such as `LogMel` and a final
+    softmax stay in float. Layers that have no int8 form are refused by name.
+    """
+    if not isinstance(net, Network) or isinstance(net, QuantizedNetwork):
+        raise ArgumentError(f"quantize: expected a float network, got {type(net).__name__}")
+    warn_if_outdated(net)
+    return restored(QuantizedNetwork, calibrated(net, x), "numpy")
+
+
 def restore(snapshot: Snapshot, backend: str | Backend) -> Network:
     """The network that a snapshot describes. Pickles name this function."""
+    if snapshot.int8:
+        return restored(QuantizedNetwork, snapshot, backend)
     return restored(Sequential if snapshot.sequential else Graph, snapshot, backend)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from minidnn.classify import PIXEL_RANGE, noun_of, sample_rate_of
 from minidnn.cli import console
 from minidnn.diagnostics.reports import parameter_count, summary
+from minidnn.quantization.model import Int8Model
+from minidnn.quantization.summary import summary as int8_summary
 from minidnn.recipes import imagenet, phases
 from minidnn.recipes.opening import open_model
 from minidnn.recipes.record import Record, is_unfinished, position
@@ -33,6 +35,7 @@ def run(options: argparse.Namespace) -> int:
         "class_names": net.class_names,
         "parameters": sum(layer["parameters"] for layer in layers),
         "layers": layers,
+        "int8": isinstance(net, Int8Model),
         "backend": net.backend,
         "epochs": net.epoch,
         "finished": not is_unfinished(net),
@@ -40,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         "history": record and record.history,
     }
 
-    lines = summary(net).split("\n")
+    lines = (int8_summary(net) if isinstance(net, Int8Model) else summary(net)).split("\n")
     if net.class_names:
         lines.append(f"Classes: {', '.join(net.class_names)}")
     if pixel_range := net.metadata.get(PIXEL_RANGE):

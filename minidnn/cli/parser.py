@@ -91,9 +91,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("info", "print a model's layers, classes and training record", "model --backend")
     add(
         "export", "write the model as ONNX (OUT.onnx), or as plain C (OUT.c and OUT.h)", "model out"
+    ).add_argument(
+        "--int8",
+        dest="data",
+        metavar="DATA",
+        help="quantize it, calibrating on DATA, and print the accuracy before and after; "
+        "OUT may then also be a .mdnn",
     )
     add("backends", "list the backends, with their agreement and speed, or why not")
-    for name in ("train", "evaluate"):
+    for name in ("train", "evaluate", "export"):
         group = commands.choices[name].add_argument_group("reading DATA")
         for option, settings in LOADING.items():
             group.add_argument(console.as_typed(option), **settings)
@@ -105,7 +111,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in ("mean", "std"):  # They take `1,2,3` and `1 2 3` alike.
         if groups := getattr(options, name, None):
             setattr(options, name, [number for group in groups for number in group])
-    if hasattr(options, "data"):
+    if getattr(options, "data", None) is not None:
         given = {name: value for name in LOADING if (value := getattr(options, name))}
         options.data = DataPath(options.data, **given)
     return options

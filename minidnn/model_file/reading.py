@@ -15,6 +15,7 @@ from minidnn.graph.layer import Layer, Part, Weight, label
 from minidnn.graph.topology import DATA_FORMATS, Blueprint, Topology
 from minidnn.model_file import fields, limits
 from minidnn.model_file.classes import LAYER, OPTIMIZER, SCHEDULE
+from minidnn.model_file.int8 import read_int8
 from minidnn.model_file.losses import make_loss
 from minidnn.model_file.writing import COUNTERS, PREPROCESSING
 from minidnn.runtime.engine import Cursor
@@ -35,7 +36,9 @@ _KEYS = (
 
 
 def from_document(document: Any) -> Snapshot:
-    document = fields.record("the model", document, _KEYS, {"name": None, "parts": []})
+    document = fields.record(
+        "the model", document, _KEYS, {"name": None, "parts": [], "int8": None}
+    )
     sequential = fields.choice("kind", document["kind"], ("Sequential", "Graph")) == "Sequential"
     dtype = fields.choice("dtype", document["dtype"], ("float32", "float64"))
     data_format = fields.choice("data_format", document["data_format"], DATA_FORMATS)
@@ -44,6 +47,9 @@ def from_document(document: Any) -> Snapshot:
         fields.record(f"layers[{index}]", entry, _LAYER_KEYS, {"missed": 0})
         for index, entry in enumerate(_listed(document, "layers", least=0))
     ]
+    int8 = None if document["int8"] is None else read_int8(document["int8"], entries)
+    if int8 and dtype != "float32":
+        raise fields.refusal("the dtype of an int8 network", "'float32'", dtype)
     blueprint = _blueprint(document, entries, sequential)
     optimizer, losses, loss_weights, metrics = _training(
         document["training"], len(blueprint.outputs)
@@ -79,6 +85,7 @@ def from_document(document: Any) -> Snapshot:
         class_names=names,
         metadata=copy.deepcopy(metadata),  # Its arrays become writable, and let go of the file.
         metrics=metrics,
+        int8=int8,
     )
 
 

@@ -13,6 +13,7 @@ from minidnn.errors import ModelFileError, warn
 from minidnn.graph.layer import Layer, label
 from minidnn.layers.conv import ConvND
 from minidnn.model_file.classes import LAYER, OPTIMIZER, SCHEDULE
+from minidnn.model_file.int8 import describe_int8
 from minidnn.model_file.limits import bounded_topology
 from minidnn.model_file.losses import describe_loss
 from minidnn.runtime.engine import Cursor
@@ -28,7 +29,9 @@ def to_document(snapshot: Snapshot) -> dict[str, Any]:
     blueprint = snapshot.blueprint
     numbers = {layer: number for number, layer in enumerate(blueprint.layers)}
     entries = [_layer(layer, numbers) for layer in blueprint.layers]
+    entries = [entry | state for entry, state in zip(entries, _states(snapshot), strict=True)]
     optional = {
+        "int8": snapshot.int8 and describe_int8(snapshot.int8, entries),
         "name": snapshot.name and str(snapshot.name),
         "parts": [[str(name), *map(list, ends)] for name, *ends in blueprint.parts],
     }
@@ -37,7 +40,7 @@ def to_document(snapshot: Snapshot) -> dict[str, Any]:
         "dtype": snapshot.dtype,
         "data_format": snapshot.data_format,
         "inputs": [[int(size) for size in shape] for shape in blueprint.input_shapes],
-        "layers": [entry | state for entry, state in zip(entries, _states(snapshot), strict=True)],
+        "layers": entries,
         "uses": [[layer, list(reads)] for layer, reads in blueprint.uses],
         "outputs": list(blueprint.outputs),
         "training": None if snapshot.optimizer is None else _training(snapshot),

@@ -13,6 +13,14 @@ from minidnn.training.metrics import Metric
 from minidnn.training.optimizers import Optimizer
 
 
+class Calibration(NamedTuple):
+    """What an int8 network has beside its weights. Keys are layers' names, or "" for the inputs."""
+
+    scales: list[Array | None]  # For each layer: the steps of its kernel's filters.
+    ranges: dict[str, list[list[float]]]  # [least, greatest] of each value that gets a new grid.
+    errors: dict[str, float]
+
+
 class Snapshot(NamedTuple):
     """All of a network, on the host and apart from any backend."""
 
@@ -30,3 +38,4 @@ class Snapshot(NamedTuple):
     metadata: dict[str, Any]
     metrics: Sequence[Sequence[Metric]] = ()  # For each output, or empty.
     name: str | None = None
+    int8: Calibration | None = None

@@ -1,6 +1,6 @@
 """Export to plain C.
 
-`fusion` joins the ops that `minidnn.inference` gives, whose weights are constants. `floats` turns
+`fusion` joins the ops that `runtime.inference` gives, whose weights are constants. `floats` turns
 each into a `calls.Call` of a kernel in `kernels/`. `arena` places the temporaries, and `source`
 and `header` write the two files.
 """
@@ -10,9 +10,10 @@ from __future__ import annotations
 import os
 
 from minidnn.errors import ArgumentError, ModelFileError
-from minidnn.interop.c import floats, header, source
+from minidnn.interop.c import floats, header, integers, source
 from minidnn.interop.c.calls import UnsupportedError
 from minidnn.network import Network
+from minidnn.quantization.model import Int8Model, program_of
 from minidnn.serialization import atomic_write, check_writable
 from minidnn.serialization.files import file_name
 
@@ -24,7 +25,8 @@ def to_c(net: Network, path: str | os.PathLike[str]) -> None:
 
     The header declares `void name_run(const float *input, float *output, void *arena)`, and
     gives the three sizes and the class names. The code is C99 that also builds as C++. It needs
-    only libm, and has no heap and no mutable globals.
+    only libm, and has no heap and no mutable globals. An int8 network also gets
+    `name_run_int8`, which gives the bytes of `predict_int8`.
 
     A network with custom layers, or in float64, raises `ModelFileError` before any file is written.
     """
@@ -34,7 +36,9 @@ def to_c(net: Network, path: str | os.PathLike[str]) -> None:
     check_writable(names.source_path)
     check_writable(names.header_path)
     try:
-        library = floats.library(net)
+        library = (
+            integers.library(program_of(net)) if isinstance(net, Int8Model) else floats.library(net)
+        )
     except UnsupportedError as error:
         raise ModelFileError(f"{names.source_path}: {error}") from None
     code, arena_bytes = source.text(names, library)

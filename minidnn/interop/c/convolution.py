@@ -9,8 +9,8 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.buffers import Array, Buffer
-from minidnn.inference import values_of
 from minidnn.interop.c.fusion import Fused, Pooling
+from minidnn.runtime.inference import values_of
 
 WIDEST_VECTOR = 16
 # Weights up to this size stay in the first cache while the pixels go by.

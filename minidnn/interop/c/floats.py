@@ -10,18 +10,19 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.buffers import Buffer, Shape, broadcast_strides, row_major_strides
-from minidnn.inference import inference_program, values_of
 from minidnn.interop.c.calls import Call, Entry, Library, UnsupportedError
 from minidnn.interop.c.convolution import Convolution
 from minidnn.interop.c.fusion import Activation, Fused, fuse
 from minidnn.ir.tables import Connections
-from minidnn.model import Model, engine_of
+from minidnn.model import Model, engine_of, warn_if_outdated
+from minidnn.runtime.inference import inference_program, values_of
 
 CACHE_LINE = 64
 MOST_AXES = 8  # Of a Walk.
 
 
 def library(net: Model) -> Library:
+    warn_if_outdated(net)
     topology, dtype = engine_of(net).topology, engine_of(net).layout.dtype
     if dtype != np.float32:
         raise UnsupportedError(
@@ -30,7 +31,7 @@ def library(net: Model) -> Library:
         )
     labels = {topology.names[layer]: topology.label(layer) for layer in topology.layers}
     calls, refused = [], {}
-    for op in fuse(inference_program(net)).ops:
+    for op in fuse(inference_program(engine_of(net))).ops:
         try:
             calls.append(call_of(op))
         except UnsupportedError as error:
@@ -64,15 +65,19 @@ def _fused(op: Fused) -> Call:
         sizes = {"rows": first.x.size // gain.size, "channels": gain.size}
         reads = {"x": first.x, "mean": first.mean, "gain": gain, "shift": first.shift}
         return Call("norm", sizes | settings, reads | {"function": function}, writes, [first.x])
-    strides = (broadcast_strides(x.shape) for x in (first.a, first.b))
-    *outer, (length, left_step, right_step) = merged(first.y.shape, *strides)
-    shape = {"left": walk(outer, 1), "right": walk(outer, 2), "length": length}
-    shape |= {"left_step": left_step, "right_step": right_step, **settings}
+    shape = operand_walks(first) | settings
     reads = {"left": first.a, "right": first.b}
     reads |= {"combiner": f"binary_{first.function}", "function": function}
     return Call(
         "binary", shape, reads, writes, [x for x in (first.a, first.b) if x.size == op.y.size]
     )
+
+
+def operand_walks(op: ops.Binary) -> dict[str, Any]:
+    strides = (broadcast_strides(x.shape) for x in (op.a, op.b))
+    *outer, (length, left_step, right_step) = merged(op.y.shape, *strides)
+    shape = {"left": walk(outer, 1), "right": walk(outer, 2), "length": length}
+    return shape | {"left_step": left_step, "right_step": right_step}
 
 
 def _plain(op: ops.Op) -> Call:

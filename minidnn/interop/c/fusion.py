@@ -9,8 +9,8 @@ import numpy as np
 from minidnn import ops
 from minidnn.buffers import Buffer
 from minidnn.compiler.passes import Rewrite
-from minidnn.inference import values_of
 from minidnn.ir.tables import Axis, Connections
+from minidnn.runtime.inference import values_of
 
 # A window's row must fit in a tile of registers.
 WIDEST_POOL = 4

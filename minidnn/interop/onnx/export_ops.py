@@ -98,10 +98,10 @@ _BINARIES = {
 
 
 def from_ops(writer: Writer, trace: Trace, *inputs: Value) -> Value:
-    return _Translation(writer, trace, inputs).run()
+    return Translation(writer, trace, inputs).run()
 
 
-class _Translation:
+class Translation:
     """Values keep their order of axes for as long as the ops allow. Unbatched ones are computed."""
 
     def __init__(self, writer: Writer, trace: Trace, inputs: Sequence[Value]) -> None:
@@ -112,15 +112,18 @@ class _Translation:
     def run(self) -> Value:
         for op in self.trace.ops:
             if any(y.batched for y in op.writes) and not isinstance(op, ops.Fill):
-                self.writer.output_shape = op.writes[0].shape[1:]
-                self.values[op.writes[0].storage] = self._write(op)
-        return self._value(self.trace.result)
+                self.add(op)
+        return self.value(self.trace.result)
+
+    def add(self, op: ops.Op) -> None:
+        self.writer.output_shape = op.writes[0].shape[1:]
+        self.values[op.writes[0].storage] = self._write(op)
 
     def _write(self, op: ops.Op) -> Value:
         writer = self.writer
         match op:
             case ops.Map(function=function) if function in _PLAIN or function in _MAPS:
-                x = self.values.get(op.x.storage) or self._value(op.x)
+                x = self.values.get(op.x.storage) or self.value(op.x)
                 if function in _PLAIN:
                     return x._replace(name=writer.node(_PLAIN[function], x.name))
                 name = _MAPS[function](writer.node, x.name, float(op.a), float(op.b))
@@ -128,13 +131,13 @@ class _Translation:
             case ops.Binary() if op.function in _BINARIES:
                 return self._elementwise(_BINARIES[op.function], op.a, op.b)
             case ops.Reduce() | ops.ReduceMax():
-                x = self._value(op.x)
+                x = self.value(op.x)
                 axes = [x.axis(at) for at, n in enumerate(op.y.shape[1:]) if n < x.shape[at]]
                 operator = "ReduceSum" if isinstance(op, ops.Reduce) else "ReduceMax"
                 name = writer.reduce(operator, x.name, axes) if axes else x.name
                 return Value(name, writer.output_shape, x.order)
             case ops.Softmax():
-                x = self._value(op.x)
+                x = self.value(op.x)
                 return writer.map("Softmax", x, axis=x.axis())
             case ops.Copy() if op.x.batched:
                 return self._copy(op)
@@ -150,7 +153,7 @@ class _Translation:
                 return self._norm(op)
         raise InexpressibleError
 
-    def _value(self, x: Buffer, shape: Shape | None = None) -> Value:
+    def value(self, x: Buffer, shape: Shape | None = None) -> Value:
         shape = shape or x.shape[1:] or (1,)
         if x.storage in self.values:
             return self.writer.viewed(self.values[x.storage], shape)
@@ -175,7 +178,7 @@ class _Translation:
         return np.reshape(results["y"], x.shape)
 
     def _elementwise(self, operator: str, *operands: Buffer) -> Value:
-        values = iter(alike := self.writer.alike([self._value(x) for x in operands if x.batched]))
+        values = iter(alike := self.writer.alike([self.value(x) for x in operands if x.batched]))
         order = alike[0].order
 
         def operand(x: Buffer) -> Any:
@@ -188,11 +191,11 @@ class _Translation:
         return Value(name, self.writer.output_shape or (1,), order)
 
     def _copy(self, op: ops.Copy) -> Value:
-        block = export_copies.selected(self.writer, self._value(op.x), op.block, op.source)
+        block = export_copies.selected(self.writer, self.value(op.x), op.block, op.source)
         shape = op.y.shape[1:]
         is_begun = op.y.storage in self.values
         pasted = self.pasted.setdefault(op.y.storage, np.full(math.prod(shape), is_begun))
-        before = self._value(op.y) if is_begun else None
+        before = self.value(op.y) if is_begun else None
         return export_copies.pasted(self.writer, block, before, shape, op.target, pasted)
 
     def _conv(self, op: ops.Conv) -> Value:
@@ -207,13 +210,13 @@ class _Translation:
             raise InexpressibleError
         if op.groups == 1 and all(axis == Sliding(axis.length, 1) for axis in axes):
             rows = (*(length for length in op.x.shape[1:4] if length > 1), op.x.shape[4])
-            x = writer.channels_last(self._value(op.x, rows))
+            x = writer.channels_last(self.value(op.x, rows))
             name = writer.node("MatMul", x.name, writer.weight("weight", kernel[0, 0, 0]))
             name = writer.node("Add", name, *bias) if bias else name
             return Value(name, (*rows[:-1], op.y.shape[4]), x.order)
         while len(axes) > 1 and axes[0] == Sliding(1, 1):
             axes, kernel = axes[1:], kernel[0]
-        x = writer.channels_first(self._value(op.x, op.x.shape[-len(axes) - 1 :]))
+        x = writer.channels_first(self.value(op.x, op.x.shape[-len(axes) - 1 :]))
         weight = writer.weight("weight", np.moveaxis(kernel, (-1, -2), (0, 1)))
         writer.output_shape = op.y.shape[-len(axes) - 1 :]
         return writer.map("Conv", x, weight, *bias, group=op.groups, **window_attributes(axes))
@@ -222,19 +225,19 @@ class _Translation:
         axes = Connections.unpack(self._array(op.tables)).axes
         while len(axes) > 1 and axes[0].length == axes[0].outputs == axes[0].divisors[0] == 1:
             axes = axes[1:]
-        x = self._value(op.x, op.x.shape[-len(axes) - 1 :])
+        x = self.value(op.x, op.x.shape[-len(axes) - 1 :])
         self.writer.output_shape = op.y.shape[-len(axes) - 1 :]
         return export_pooling.through_tables(
             self.writer, x, Connections(axes), op.reducer, op.p, op.signed
         )
 
     def _product(self, op: ops.MatMul) -> Value:
-        a, b = (self.writer.channels_last(self._value(x)) for x in (op.a, op.b))
+        a, b = (self.writer.channels_last(self.value(x)) for x in (op.a, op.b))
         return self.writer.map("MatMul", a, b.name)
 
     def _resample(self, op: ops.Resample) -> Value:
         """A Gather for each tap. A list that lacks the tap gives it no weight."""
-        writer, x = self.writer, self._value(op.x)
+        writer, x = self.writer, self.value(op.x)
         starts, cells, shares = map(self._array, (op.starts, op.cells, op.weights))
         terms = []
         for tap in range(np.diff(starts).max()):
@@ -248,6 +251,6 @@ class _Translation:
         )
 
     def _norm(self, op: ops.Norm) -> Value:
-        x = self.writer.channels_first(self._value(op.x))
+        x = self.writer.channels_first(self.value(op.x))
         arrays = map(self._array, (op.scale, op.shift, op.mean, op.variance))
         return self.writer.map("BatchNormalization", x, *arrays, epsilon=op.eps)

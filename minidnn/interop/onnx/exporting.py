@@ -16,14 +16,15 @@ from minidnn.errors import ModelFileError
 from minidnn.graph.layer import Layer, Tensor, label
 from minidnn.graph.node import Node
 from minidnn.graph.topology import Topology
-from minidnn.interop.onnx import orders, records
+from minidnn.interop.onnx import orders, qdq, records
 from minidnn.interop.onnx.export_layers import flatten_in_place
 from minidnn.interop.onnx.export_ops import InexpressibleError, Trace, from_ops
 from minidnn.interop.onnx.reading import MAX_BYTES
-from minidnn.interop.onnx.writer import EXPORTERS, Value, Writer
+from minidnn.interop.onnx.writer import EXPORTERS, Value
 from minidnn.interop.preprocessing import image_rule
 from minidnn.model import IMAGE_READING, engine_of, warn_if_outdated
 from minidnn.network import Network
+from minidnn.quantization.model import Int8Model, program_of
 from minidnn.serialization import atomic_write
 from minidnn.training.probabilities import missing_squash
 
@@ -55,7 +56,7 @@ class _Export:
         self.topology: Topology = engine_of(net).topology
         self.input_names = _numbered("input", len(self.topology.inputs))
         self.output_names = _numbered("output", len(self.topology.outputs))
-        self.writer = Writer([*self.input_names, *self.output_names])
+        self.writer = qdq.QdqWriter([*self.input_names, *self.output_names])
         self.records: list[records.Record] = []
         self.values = {
             tensor: Value(name, tensor.shape, self._outer_order(tensor))
@@ -63,15 +64,12 @@ class _Export:
         }
 
     def model(self, probabilities: bool) -> onnx.ModelProto:
-        refused: dict[str, None] = {}
-        for node in self.topology.nodes:
-            try:
-                self._write_layer(node)
-            except InexpressibleError:
-                refused[label(node.layer)] = None
-                self.values[node] = Value("", node.shape, orders.last(len(node.shape)))
-        if refused:
-            raise InexpressibleError(", ".join(refused))
+        if isinstance(self.net, Int8Model):
+            names = qdq.written(self.writer, program_of(self.net), self.input_names)
+            for name, tensor in zip(names, self.topology.outputs, strict=True):
+                self.values[tensor] = Value(name, tensor.shape, self._outer_order(tensor))
+        else:
+            self._write_layers()
         results = [self._result(at, probabilities) for at in range(len(self.output_names))]
         self._name_outputs(results)
         opsets = [onnx.helper.make_opsetid("", self.writer.finish())]
@@ -91,6 +89,17 @@ class _Export:
         )
         onnx.helper.set_model_props(model, self._notes())
         return model
+
+    def _write_layers(self) -> None:
+        refused: dict[str, None] = {}
+        for node in self.topology.nodes:
+            try:
+                self._write_layer(node)
+            except InexpressibleError:
+                refused[label(node.layer)] = None
+                self.values[node] = Value("", node.shape, orders.last(len(node.shape)))
+        if refused:
+            raise InexpressibleError(", ".join(refused))
 
     def _write_layer(self, tensor: Node) -> None:
         layer, writer = tensor.layer, self.writer

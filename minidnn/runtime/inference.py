@@ -15,17 +15,15 @@ from minidnn.buffers import Array, Buffer, Space, row_major_strides
 from minidnn.compiler.passes import fold_norms
 from minidnn.ir.tables import Connections
 from minidnn.ir.tape import Tape, by_channel
-from minidnn.model import Model, engine_of, warn_if_outdated
+from minidnn.runtime.engine import Engine
 
 
 def values_of(constant: Buffer) -> Array:
     return np.asarray(constant.view(constant.storage.data))
 
 
-def inference_program(net: Model) -> ops.Program:
+def inference_program(engine: Engine) -> ops.Program:
     """Weights are constants, batch norms are folded, and no gradient op is left."""
-    warn_if_outdated(net)
-    engine = engine_of(net)
     program = fold_norms(engine.lowering(1).predict())
     slots = engine.layout.all_slots()
     weights = zip(slots, engine.parameters.get(slots), strict=True)
