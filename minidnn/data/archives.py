@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import posixpath
 import shutil
+import signal
 import stat
 import tarfile
 import tempfile
+import threading
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any, cast
 
@@ -46,7 +48,7 @@ def is_archive(path: Path, head: bytes) -> bool:
 def read(path: Path, options: Options, read_folder: Callable[[Path], Part]) -> Part:
     if any(name.startswith(_PREFIX) for name in path.parts):
         raise DataError(f"{path}: is an archive inside an archive: unpack the outer one")
-    with tempfile.TemporaryDirectory(prefix=_PREFIX) as folder, _shown_as(folder, path):
+    with _temporary_folder() as folder, _shown_as(folder, path):
         title = f"Unpacking {path.name}"
         with _damage_reported(path), options.progress(title, unit="file", delay=1) as bar:
             target = _Target(path, Path(folder), bar.update)
@@ -62,6 +64,22 @@ def read(path: Path, options: Options, read_folder: Callable[[Path], Part]) -> P
             if str(getattr(part.x, "filename", "")).startswith(os.path.realpath(folder)):
                 part.x = storage.concatenate(storage.chunks(part.x))  # Its file is about to go.
         return found
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[str]:
+    """It is removed also on SIGTERM, which by default ends Python with no clean-up."""
+
+    def leave(number: int, frame: object) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack, tempfile.TemporaryDirectory(prefix=_PREFIX) as folder:
+        if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, leave))
+        yield folder
 
 
 class _Target:

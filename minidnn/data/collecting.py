@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ File: TypeAlias = "Path | IO[bytes]"
 
 DEFAULT_SIDE = 64
 _MAX_LISTED = 1000
+_DARK_DEPTH = 12  # The high byte keeps at most 16 levels of such a file.
 
 
 @dataclass
@@ -123,6 +125,12 @@ def _images(files: _Files, options: Options) -> list[Part]:
     def read_at_their_depth(shape: tuple[tuple[int, int], int]) -> list[Part]:
         parts = read_all(shape, options.depth or 16)
         depth = images.depth_for(max(brightest.values(), default=None))
+        usual = images.depth_for(statistics.median_low(brightest.values()) if brightest else None)
+        if depth == 16 and usual <= _DARK_DEPTH and not options.depth:
+            warn(
+                f"{origin}: most 16-bit files use only {usual} bits, and are dark beside "
+                f"{max(brightest, key=brightest.__getitem__)}. depth={usual} keeps their levels"
+            )
         if depth == 16 or options.depth not in (None, 16):
             return parts
         if not options.depth and 2 * len(brightest) >= sum(len(part.x) for part in parts):

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from minidnn import layers
 from minidnn.buffers import Array
@@ -57,6 +56,8 @@ def features(
     step = max(engine_of(trunk).chunk // 3, 1)
     views = [1 + AUGMENTED_VIEWS * bool(augmenter), *[1] * (len(parts) - 1)]
     total = sum(len(part) * count for part, count in zip(parts, views, strict=True))
+    from tqdm import tqdm
+
     hidden = None if verbose else True
 
     def blocks(x: Any, count: int) -> Iterator[Array]:

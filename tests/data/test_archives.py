@@ -1,7 +1,10 @@
 import gzip
 import io
 import os
+import signal
 import stat
+import subprocess
+import sys
 import tarfile
 import tempfile
 import zipfile
@@ -123,6 +126,21 @@ DAMAGED = {
 def test_damage_is_reported(read, name):
     with pytest.raises(DataError, match=r"set: .*damaged or cut short"):
         read(DAMAGED[name])
+
+
+@pytest.mark.ci
+def test_nothing_is_left_after_sigterm(tmp_path):
+    script = """
+import signal, sys
+from minidnn.data import folders, load
+load(sys.argv[1])
+assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+folders.scan = lambda path: signal.raise_signal(signal.SIGTERM)
+load(sys.argv[1])
+"""
+    command = [sys.executable, "-c", script, write(tmp_path / "set", zipped(GOOD))]
+    ended = subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert (ended.returncode, os.listdir(tmp_path)) == (-signal.SIGTERM, ["set"])
 
 
 def test_a_large_array_outlives_the_unpacked_file(read, monkeypatch):

@@ -325,6 +325,15 @@ def test_all_bad_files_are_listed_and_can_be_skipped(tmp_path):
     assert data.paths == list(PLAIN)
 
 
+def test_one_bright_file_among_dark_ones_is_reported(tmp_path):
+    dark = np.arange(0, 1024, 16, dtype=np.uint16).reshape(8, 8)
+    deep = {"a/1.png": dark, "a/2.png": dark, "b/hot.png": dark * 64}
+    as_folder(tmp_path, {name: image_bytes(pixels) for name, pixels in deep.items()})
+    with pytest.warns(UserWarning, match=r"dark beside .*hot\.png\. depth=10"):
+        load(tmp_path)
+    assert_array_equal(load(tmp_path, depth=10).x[..., 0], list(deep.values()))
+
+
 def write_parquet(path, rows, labels, cells=PNG):
     import pyarrow
     import pyarrow.parquet
