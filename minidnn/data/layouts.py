@@ -103,11 +103,15 @@ def _tables_first(root: Folder, options: Options, tables: list[Path]) -> Found:
             "columns that names the files here"
         )
     train, test = _by_folders(root, options)
-    if tables and all(map(is_storage, {sample.label for sample in train})):
-        raise DataError(
+    classes = {sample.label for sample in train}
+    if tables and all(map(is_storage, classes)):
+        message = (
             f"{tables[0]}: gives no label to any file in {root.path}: expected a column of "
             f"their names and one of labels. {IF_CLASSES}"
         )
+        if len(classes) == 1 or any(map(label_tables.announces_labels, tables)):
+            raise DataError(message)
+        warn(message)
     return train, test
 
 

@@ -112,7 +112,8 @@ def test_one_depth_serves_a_whole_set(tmp_path):
     dark = GREY.astype(np.uint16)
     write(tmp_path / "a" / "1.png", image_bytes(dark * 16))
     other = write(tmp_path / "b" / "1.png", image_bytes(dark * 257))
-    assert_array_equal(load(tmp_path).x[..., 0], [GREY // 16, GREY], strict=True)
+    with pytest.warns(UserWarning, match="depth=12 keeps their levels"):
+        assert_array_equal(load(tmp_path).x[..., 0], [GREY // 16, GREY], strict=True)
     write(other, image_bytes(GREY))
     assert_allclose(load(tmp_path).x[..., 0], [dark * 16, dark * (4095 / 255)], atol=0.5)
     write(other.with_name("2.png"), image_bytes(GREY))

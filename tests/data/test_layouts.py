@@ -225,6 +225,7 @@ SUSPECT = {
     "groups the files": files("photos/{n}.png", [0, 1])
     | files("drawings/{n}.png", [2, 3])
     | {"list.csv": table("file,width", "{n}.png", "{n}")},
+    "gives no label": files("part{own}/{n}.png") | {"notes.csv": "day,count\nMonday,12\n"},
     "may be a copy": PLAIN | files("more/{label}/other{n}.png"),
     "a table groups the files otherwise": PLAIN | {"labels.csv": CLEAN.replace("café", "dog", 1)},
 }
