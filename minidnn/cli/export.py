@@ -69,7 +69,11 @@ def _quantized(
             "the error grows: check that DATA is typical, or export without --int8"
         )
     line = f"Accuracy on {count(len(scored), 'sample')}: {before:.2%} in float, {after:.2%} in int8"
-    return small, {"float_accuracy": before, "int8_accuracy": after}, [summary(small), line]
+    return (
+        small,
+        {"float_accuracy": before, "int8_accuracy": after},
+        [*summary(small).split("\n"), line],
+    )
 
 
 def _as_model(net: nn.Network, out: str) -> tuple[dict[str, str], str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -84,12 +85,13 @@ class Int8Model(Model):
         for layer in filter(unused.get, unused):
             raise ModelFileError(f"int8.ranges has too many for {layer!r}")
         self._engine = _Engine(self._engine, self._program)
-        self._version = self._engine.parameters.state.version
+        self._weights_digest = _digest(self.get_weights())
 
     def _snapshot(self) -> Snapshot:
-        if self._engine.parameters.state.version != self._version:
+        snapshot = super()._snapshot()
+        if _digest(snapshot.weights or []) != self._weights_digest:
             refuse()  # Weights were set through a layer, and the bytes know nothing of them.
-        return super()._snapshot()._replace(int8=self._calibration)
+        return snapshot._replace(int8=self._calibration)
 
     def to(self: _Int8Model, backend: str | Backend) -> _Int8Model:
         """Changes nothing: NumPy computes the bytes."""
@@ -130,6 +132,10 @@ class _Lowering(Lowering):
         results = tuple(self.tape.new(y.shape[1:]) for y in program.outputs)
         self.tape.emit(ops.Host(predicted, tuple(self.inputs), results))
         self.outputs = [self._channels_moved(y, -1) for y in results]
+
+
+def _digest(weights: Sequence[Array]) -> list[int]:
+    return [zlib.crc32(array.tobytes()) for array in weights]
 
 
 def _batches(program: steps.Program, arrays: Sequence[Any], dtype: type) -> Iterator[list[Array]]:

@@ -23,7 +23,7 @@ def summary(net: Int8Model) -> str:
     rows: list[Sequence[Any]] = [("layer", "type", "output", "runs", "error", "RAM", "flash")]
     for layer in net.layers:
         name = layer.name or ""
-        cells: Sequence[Any] = "fused", "", "", ""
+        cells: Sequence[Any] = "-", "", "", ""
         if name in ram:
             error = f"{errors[name]:.1%}" if name in errors else ""
             cells = "float" if name in floats else "int8", error, ram[name], flash[name]
@@ -32,7 +32,8 @@ def summary(net: Int8Model) -> str:
         f"{format_table(rows, '<<<<>>>')}\n"
         f"int8: {flash.total():,} bytes of flash for constants, and at most "
         f"{max(ram.values()):,} of RAM for tensors. A C header states the exact arena.\n"
-        "An error is the RMS distance from the float network's values, over their RMS."
+        "An error is the RMS distance from the float network's values, over their RMS.\n"
+        'A layer marked "-" has no work, or is done within the convolution before it.'
     )
 
 

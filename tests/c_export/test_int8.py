@@ -1,15 +1,17 @@
 """The C of int8 networks gives Python's bytes, here and on microcontrollers."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import c_programs
+from support import c_programs, random_networks
 from support.int8_cases import CASES, hard_bytes, quantized
 
 import minidnn as nn
+from minidnn.errors import ArgumentError
 
 pytestmark = pytest.mark.ci
 FIRMWARE = Path(__file__).parents[2] / "examples" / "firmware"
@@ -69,6 +71,17 @@ def test_the_float_entry_gives_what_predict_does(compiler, tmp_path):
         name: (quantized(name)[1], [np.float32(1.5) * quantized(name)[2][:2]]) for name in names
     }
     c_programs.check(cases, tmp_path, compiler)
+
+
+def test_random_graphs_with_several_inputs_and_outputs(tmp_path):
+    cases = {}
+    for seed in range(10):
+        net = random_networks.random_graph(seed).build("numpy")
+        x = c_programs.inputs_for(net, 4)
+        with contextlib.suppress(ArgumentError):  # Some have a layer with no int8 form.
+            cases[f"graph{seed}"] = nn.quantize(net, x), x
+    assert len(cases) >= 6
+    c_programs.check(cases, tmp_path, SANITIZED)
 
 
 def test_the_firmware_example(tmp_path):

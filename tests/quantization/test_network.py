@@ -57,6 +57,16 @@ def test_evaluate_scores_the_int8_outputs(capsys):
     assert first_conv[-2:] == [str(13 * 11 + 6 * 5 * 6), str(6 * (25 + 8))]  # RAM and flash.
 
 
+def test_weights_that_the_bytes_do_not_follow_are_not_saved(tmp_path):
+    small = copy.copy(quantized("signal")[1])
+    small.compile("sgd", "mse")
+    small.compile("adam", "mae")
+    small.save(tmp_path / "small.mdnn")
+    small.layers[0].set_weights([2 * array for array in small.layers[0].get_weights()])
+    with pytest.raises(StateError, match="only predicts"):
+        small.save(tmp_path / "small.mdnn")
+
+
 def test_refusals_name_the_cause():
     net = nn.Sequential([nn.Dense(4), nn.GRU(3, name="memory"), nn.LayerNorm(name="ln")], (5, 2))
     with pytest.raises(ArgumentError, match=r"memory.*ln"):
@@ -109,6 +119,14 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     assert result["int8_accuracy"] == pytest.approx(accuracy, abs=0.02)
     assert run("evaluate small.mdnn fashion-mnist-sample")["accuracy"] == result["int8_accuracy"]
     assert run("info small.mdnn")["int8"]
+    data = nn.data.load("fashion-mnist-sample")
+    outlier = data.x[:50].astype(np.float32)
+    outlier[0] *= 1000
+    np.savez(
+        "odd.npz", x_train=outlier, y_train=data.y[:50], x_test=data.test.x, y_test=data.test.y
+    )
+    assert main(["export", "model.mdnn", "odd.onnx", "--int8", "odd.npz"]) == 0
+    assert "points of accuracy" in capsys.readouterr().err
     run("export small.mdnn small.c")
     assert "small_run_int8" in (tmp_path / "small.h").read_text()
     assert main(["export", "small.mdnn", "model.mdnn"]) != 0

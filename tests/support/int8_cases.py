@@ -55,6 +55,7 @@ CASES = {
     "sound": lambda: _chain(
         (800, 1), nn.LogMel(8000, bands=8), nn.BatchNorm(), nn.Conv2D(4, 3), nn.GlobalAvgPool2D()
     ),
+    "transposed": lambda: _chain((5, 4, 3), nn.ConvTranspose2D(4, 3, 2), nn.Conv2D(2, 7, 3)),
     "branches": _branches,
 }
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from minidnn import ops
 from minidnn.buffers import Buffer, Space, Storage
-from minidnn.interop.c import floats, kernel_files
+from minidnn.interop.c import arena, floats, kernel_files
 from minidnn.interop.c.calls import Call, Entry, Library
 from minidnn.interop.c.fusion import fuse
 from minidnn.interop.c.integer_convolution import convolve
@@ -29,12 +29,17 @@ def library(program: steps.Program) -> Library:
         "Computes what `predict_int8` gives for one sample, in integers alone. A byte q stands "
         "for SCALE * (q - ZERO_POINT)."
     )
+    integer_calls = _integer_entry(program)
     if program.front:
-        summary += " The input is what the float front end gives, which only `run` includes."
+        defines["INT8_ARENA_BYTES"] = max(arena.plan(integer_calls, WORD).size, WORD)
+        summary += (
+            " The input is what the float front end gives, which only `run` includes. Without "
+            "that, INT8_ARENA_BYTES are enough."
+        )
     if program.back:
         summary += " The output is the scores that the final softmax would read."
     entries = [
-        Entry("run_int8", "int8_t", _integer_entry(program), summary),
+        Entry("run_int8", "int8_t", integer_calls, summary),
         Entry(
             "run", "float", _float_entry(program), "Computes what `predict` gives for one sample."
         ),

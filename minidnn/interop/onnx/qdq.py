@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import onnx
 from minidnn import ops
 from minidnn.buffers import Array, Buffer
 from minidnn.interop.onnx import orders
-from minidnn.interop.onnx.export_ops import Trace, Translation
+from minidnn.interop.onnx.export_ops import InexpressibleError, Trace, Translation
 from minidnn.interop.onnx.writer import Value, Writer
+from minidnn.ir.tables import Sliding
 from minidnn.ir.tape import Tape
 from minidnn.quantization import steps
 from minidnn.quantization.steps import HIGHEST, LOWEST, Grid
@@ -52,8 +54,11 @@ def written(writer: QdqWriter, program: steps.Program, names: list[str]) -> list
 
     def write(op: ops.Op) -> None:
         writer.scope = op.layer or "layout"
-        if not isinstance(op, ops.Fill):
-            translation.add(op)
+        try:
+            if not isinstance(op, ops.Fill):
+                translation.add(op)
+        except InexpressibleError:
+            raise InexpressibleError(f"{op.layer!r} in int8") from None
 
     def round_off(x: Buffer) -> None:
         if x.storage in values:
@@ -79,6 +84,17 @@ def written(writer: QdqWriter, program: steps.Program, names: list[str]) -> list
     return [writer.channels_last(translation.value(y)).name for y in program.outputs]
 
 
+def _reached(tape: Tape, conv: ops.Conv) -> Buffer:
+    """Its input, less any end from which ONNX would make further outputs."""
+    *lengths, channels = conv.x.shape[1:]
+    axes = starmap(Sliding, zip(lengths, conv.weights.shape[:3], *conv.window, strict=True))
+    kept = [
+        min(axis.length, outputs * axis.stride + axis.extent - axis.before - 1)
+        for axis, outputs in zip(axes, conv.y.shape[1:4], strict=True)
+    ]
+    return conv.x if kept == lengths else tape.crop(conv.x, (0, 0, 0, 0), (*kept, channels))
+
+
 def _float_ops(step: ops.Op, program: steps.Program) -> list[ops.Op]:
     """A convolution's constants are its integers, which `QdqWriter` gives their scales."""
     grids, tape = program.grids, Tape(1, np.float32)
@@ -86,7 +102,8 @@ def _float_ops(step: ops.Op, program: steps.Program) -> list[ops.Op]:
     match step:
         case steps.Convolve():
             weights, bias = Buffer.constant(step.weights), Buffer.constant(step.bias)
-            y = tape.emit(step.conv.but(weights=weights, bias=bias, y=step.conv.y.like())).y
+            x, y = _reached(tape, step.conv), step.conv.y.like()
+            tape.emit(step.conv.but(x=x, weights=weights, bias=bias, y=y))
             if step.pool:
                 y = tape.emit(step.pool.but(x=y, y=step.pool.y.like())).y
             if (step.multipliers < 0).any():
