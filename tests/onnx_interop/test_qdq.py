@@ -21,6 +21,8 @@ def test_onnx_runtime_agrees_but_for_rare_steps(name, tmp_path):
     assert kernels[-1].data_type == onnx.TensorProto.INT8
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")  # AVX2 would saturate.
+    # By default it merges two roundings in a row, as of a join's parts, into one.
+    options.add_session_config_entry("session.disable_double_qdq_remover", "1")
     (found,) = onnxruntime.InferenceSession(path, options).run(None, {"input": x})
     expected = small.predict(x)
     steps = np.abs(found - expected) / (np.ptp(np.append(expected, 0)) / 255)
