@@ -1,6 +1,8 @@
 """Every instruction set that this CPU can run, with and without fusion, against the reference."""
 
 import functools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import fast_paths
 
 import minidnn as nn
-from minidnn.backends.avx import AvxBackend
+from minidnn.backends.avx import AvxBackend, native
 from minidnn.backends.avx.native import Kernels, variants
 from minidnn.backends.conformance import CASES, check
 
@@ -65,9 +67,15 @@ def assert_matches_reference(avx, family, seed):
         assert error(ours, theirs, max(np.linalg.norm(theirs), largest / 100)) < 1e-4
 
 
-def test_conformance(avx):
+def test_conformance_cases_pass_and_reach_every_kernel(avx, monkeypatch):
+    reached, find = set(), avx.kernels.find
+    monkeypatch.setattr(avx.kernels, "find", lambda *key: reached.add(key[0]) or find(*key))
     for case in CASES:
         check(avx, case)
+    if avx.fusion:
+        source = "".join(path.read_text() for path in Path(native.__file__).parent.glob("c/*.h"))
+        absent = set() if avx.kernels.tuning.quad_inputs else {"quad_grad_weights"}
+        assert reached == set(re.findall(r"^KERNEL\((\w+)", source, re.MULTILINE)) - absent
 
 
 @pytest.mark.parametrize("family", fast_paths.FAMILIES)
@@ -145,6 +153,17 @@ def test_a_non_finite_input_reaches_exactly_the_outputs_that_read_it(avx, family
     expected = theirs.predict(x)
     assert_allclose(ours.predict(x), expected, atol=1e-4)
     assert_allclose(ours.forward(x), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+@pytest.mark.parametrize("width", [8, 12], ids=["downwards", "across"])
+def test_an_input_that_no_window_reads_reaches_no_gradient(avx, kernel, width):
+    x = np.ones((2, 10, width, 17))
+    x[:, -1], x[:, :, -1] = np.nan, np.inf
+    net = nn.Sequential([nn.Conv2D(17, kernel, 2, groups=17)], x.shape[1:], avx)
+    dy = np.ones_like(net.forward(x))
+    net.backward(dy)
+    assert_array_equal(net.get_gradients()[0], dy.size // 17)
 
 
 @pytest.mark.parametrize("family", fast_paths.FAMILIES)

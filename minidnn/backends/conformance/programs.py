@@ -57,6 +57,16 @@ def _classifier(sketch: Sketch, function: str, channels: int, filters: int, paus
     )
 
 
+def _pooled(sketch: Sketch, channels: int, filters: int, window: Shape) -> None:
+    """A max pool straight after a convolution."""
+    x, linear = sketch.input("x", (1, 7, 9, channels)), sketch.temporary((1, 7, 9, filters))
+    kernel, bias = sketch.weights(1, 3, 3, channels, filters), sketch.weights(filters)
+    axes = Sliding(7, window[0], window[0]), Sliding(9, window[1], window[1])
+    tables = Buffer.constant(Connections(tuple(axis.table() for axis in axes)).pack())
+    y = sketch.output("y", (1, *(axis.outputs for axis in axes), filters))
+    sketch.add(ops.Conv(x, kernel, bias, linear, SAME), ops.Pool(linear, tables, y, "max", None))
+
+
 def _activated(sketch: Sketch, function: str, a: float = 0.0, shared: bool = False) -> None:
     """NaN survives a fused activation. If `shared`, another op needs the value before it."""
     values = sketch.normal(sketch.batch, 1, 1, 2, 300)
@@ -126,6 +136,14 @@ def cases() -> Iterator[Case]:
         name = f"classifier-{function}" + ("-paused" if pause else "")
         sizes = {"channels": channels, "filters": filters}
         yield Case(name, _classifier, batch, function=function, pause=pause, **sizes)
+    for name, channels, filters, window in [
+        ("pairs", 3, 17, (1, 2)),
+        ("quads", 3, 40, (2, 2)),
+        ("narrow", 1, 2, (2, 2)),
+    ]:
+        yield Case(
+            f"conv-then-pool-{name}", _pooled, channels=channels, filters=filters, window=window
+        )
     yield Case("matmul-then-relu", _activated, function="relu")
     yield Case("matmul-then-leaky_relu", _activated, 19, function="leaky_relu", a=0.25)
     yield Case("matmul-then-relu-shared", _activated, function="relu", shared=True)

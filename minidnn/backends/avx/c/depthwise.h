@@ -129,6 +129,9 @@ INLINE void spread_lines(int kernel, const Patch *p) {
 // Adds to the weights' gradient, in the lanes that are `own`.
 INLINE void correlate_lines(int kernel, int stride, const Patch *p, ivec own) {
     int ages = ages_of(kernel, stride);
+    // A stride may leave a last input that no window reads, and zero times its NaN would be NaN.
+    ptrdiff_t reach = (p->along.outputs - 1) * (ptrdiff_t)stride + kernel - p->along.before;
+    ptrdiff_t inputs = least(p->along.inputs, reach);
     Filter sums = {0};
     for (ptrdiff_t line = p->lines.start; line < p->lines.stop; line++) {
         const float *lines[MAX_TAPS], *next = p->dy + line * p->across.output_step;
@@ -145,7 +148,7 @@ INLINE void correlate_lines(int kernel, int stride, const Patch *p, ivec own) {
             }
             EACH_OF(r, stride) {
                 ptrdiff_t at = step * stride + r - p->along.before;
-                if (is_inside(at, p->along.inputs))
+                if (is_inside(at, inputs))
                     EACH_OF(i, kernel) {
                         vec x = load_pixel(p, lines[i] + at * p->along.input_step);
                         EACH_OF(age, ages_of(kernel - r, stride))
