@@ -20,6 +20,7 @@ from minidnn.buffers import Shape
 from minidnn.errors import ArgumentError, DataError, ShapeError
 from minidnn.graph.topology import DATA_FORMATS
 from minidnn.layers import pooling
+from minidnn.layers.pooling import covered_shape
 from minidnn.layers.windows import Size
 from minidnn.runtime import eager
 from minidnn.runtime.arrays import as_input, on_device_of
@@ -285,7 +286,7 @@ def _pooled_axes(name: str, shape: Shape, sizes: Sequence[Any], ndim: int | None
 
 def _unpooled_plane(pool: Any, pooled: Shape, asked: Shape | None) -> Shape:
     """Floor and ceil mode each hide less than one stride, so `asked` may differ by that much."""
-    covered = pool._covered(pooled)
+    covered = covered_shape(pool, pooled)
     window = f"kernel_size {pool.kernel_size}, stride {pool.stride} and padding {pool.padding}"
     plane = asked or covered
     if min(plane) < 1:

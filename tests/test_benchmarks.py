@@ -38,8 +38,10 @@ def test_twins_compute_the_same_outputs_and_gradients(module, channels_last):
     for name in workloads.NETWORKS:
         net = workloads.network(name, "numpy")
         x, _ = workloads.random_data(net.input_shape, 2)
-        model = twins.twin(net, channels_last).eval()
-        theirs = twins.to_torch(x, channels_last).requires_grad_()
+        # In float32, rounding alone flips some of a deep network's ReLUs, and their gradients.
+        model = twins.twin(net, channels_last).eval().double()
+        net = nn.Graph(net.input, net.output, "numpy", dtype="float64")
+        theirs = twins.to_torch(x, channels_last).double().requires_grad_()
         scores = model(theirs)
         found = net.forward(x)
         np.testing.assert_allclose(found, twins.to_numpy(scores), atol=1e-4, err_msg=name)

@@ -27,6 +27,7 @@ MODULES = (
     "minidnn.data",
     "minidnn.functional",
     "minidnn.interop.torch",
+    "minidnn.math",
     "minidnn.plot",
     "minidnn.serialization",
 )

@@ -54,6 +54,11 @@ class Node(Tensor):
         return self._layer._emit(tape, operands, weights).reshape(tape.batch, *self.shape)
 
 
+def node_on(layer: Layer, *shapes: Shape) -> Node:
+    """A use of the layer outside any network, to ask what it would be on inputs of these shapes."""
+    return Node(layer, [Tensor(None, (), shape) for shape in shapes])
+
+
 def settle(node: Node, name: str, store: WeightStore, slots: list[Slot]) -> None:
     """Make the node's layer belong to its network, unless an earlier use has done so."""
     if not is_built(node.layer):

@@ -125,7 +125,7 @@ class Pooling(torch.nn.Module):
         self.data_format = arguments.choice(owner, "data_format", data_format, DATA_FORMATS)
         self.backend = (layer.backend or "auto") if backend is None else backend
         self._pooler, self._rank = Pooler.of(layer), layer._rank
-        self._is_random = isinstance(layer, FractionalMaxPoolND) and layer._is_random
+        self._is_random = isinstance(layer, FractionalMaxPoolND) and layer.random_u is None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         self._check(x)

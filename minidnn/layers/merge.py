@@ -13,7 +13,7 @@ from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
 from minidnn.graph.layer import Layer
 from minidnn.ir.tape import Tape
-from minidnn.layers.reshaping import AlongAxis
+from minidnn.layers.reshaping import AlongAxis, sample_axis
 
 
 class _Elementwise(Layer):
@@ -53,7 +53,7 @@ class Concat(AlongAxis):
             raise ShapeError(
                 f"{self._label}: input shapes {shapes} may differ only along axis {self.axis}"
             )
-        axis = self._sample_axis(shapes[0])
+        axis = sample_axis(self, shapes[0])
         return self._replaced(shapes[0], sum(shape[axis] for shape in shapes))
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
@@ -61,5 +61,5 @@ class Concat(AlongAxis):
         y, start = tape.new(shape), 0
         for x in inputs:
             tape.paste(x, y, self._replaced((0,) * len(shape), start))
-            start += x.shape[1 + self._sample_axis(shape)]
+            start += x.shape[1 + sample_axis(self, shape)]
         return y

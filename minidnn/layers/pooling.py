@@ -105,16 +105,6 @@ class _MaxPool(_SlidingPool):
         super().__init__(**options)
         self._set_pool(kernel_size, stride, padding, dilation, ceil_mode)
 
-    def _covered(self, outputs: Shape) -> Shape:
-        """The spatial shape that this many windows cover exactly."""
-        if isinstance(self.padding, str):
-            return tuple(map(operator.mul, outputs, self.stride))
-        axes = zip(outputs, self.kernel_size, self.stride, self.dilation, self.padding, strict=True)
-        return tuple(
-            (count - 1) * stride + dilation * (kernel - 1) + 1 - sum(padding)
-            for count, kernel, stride, dilation, padding in axes
-        )
-
 
 class _AvgPool(_SlidingPool):
     _reducer = "sum"
@@ -403,3 +393,14 @@ class FractionalMaxPool3D(FractionalMaxPoolND):
     """Max pooling of (depth, height, width, channels) by a ratio that need not be whole."""
 
     _rank = 3
+
+
+def covered_shape(layer: _MaxPool, outputs: Shape) -> Shape:
+    """The spatial shape that this many windows cover exactly."""
+    if isinstance(layer.padding, str):
+        return tuple(map(operator.mul, outputs, layer.stride))
+    axes = zip(outputs, layer.kernel_size, layer.stride, layer.dilation, layer.padding, strict=True)
+    return tuple(
+        (count - 1) * stride + dilation * (kernel - 1) + 1 - sum(padding)
+        for count, kernel, stride, dilation, padding in axes
+    )

@@ -10,7 +10,7 @@ from minidnn import arguments
 from minidnn.arguments import MAX_ELEMENTS, MAX_RANK
 from minidnn.buffers import Buffer, Shape
 from minidnn.errors import ShapeError
-from minidnn.graph.layer import Layer, Option
+from minidnn.graph.layer import Layer, Option, label
 from minidnn.ir.tape import Tape
 
 
@@ -59,18 +59,11 @@ class Permute(Layer):
         if sorted(self.axes) != list(range(first, first + len(self.axes))):
             raise ShapeError(f"{self._label}: axes {axes} must name each axis once")
 
-    def _order(self, shape: Shape) -> Shape:
-        with_batch = len(self.axes) == len(shape) + 1 and self.axes[0] == 0
-        axes = self.axes[1:] if with_batch else self.axes
-        if len(axes) != len(shape):
-            raise ShapeError(f"{self._label}: axes {self.axes} do not fit the input {shape}")
-        return tuple(axis - min(axes) for axis in axes)
-
     def _output_shape(self, *shapes: Shape) -> Shape:
-        return tuple(shapes[0][axis] for axis in self._order(shapes[0]))
+        return tuple(shapes[0][axis] for axis in axis_order(self, shapes[0]))
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
-        return tape.permute(inputs[0], self._order(inputs[0].shape[1:]))
+        return tape.permute(inputs[0], axis_order(self, inputs[0].shape[1:]))
 
 
 class ZeroPad2D(Layer):
@@ -103,16 +96,8 @@ class AlongAxis(Layer):
         super().__init__(**options)
         self.axis = arguments.integer(self._label, "axis", axis, -MAX_RANK, MAX_RANK)
 
-    def _sample_axis(self, shape: Shape) -> int:
-        if not 1 <= abs(self.axis) <= len(shape):
-            raise ShapeError(
-                f"{self._label}: axis {self.axis} is not an axis of the input {shape} "
-                "(axis 0 is the batch)"
-            )
-        return self.axis - 1 if self.axis > 0 else self.axis + len(shape)
-
     def _replaced(self, shape: Shape, value: int) -> Shape:
-        axis = self._sample_axis(shape)
+        axis = sample_axis(self, shape)
         return (*shape[:axis], value, *shape[axis + 1 :])
 
 
@@ -126,29 +111,49 @@ class Slice(AlongAxis):
             stop = arguments.integer(self._label, "stop", stop, -MAX_ELEMENTS)
         self.stop = stop
 
-    def _range(self, shape: Shape) -> range:
-        length = shape[self._sample_axis(shape)]
-        cells = range(length)[self.start : self.stop]
-        if not cells or max(abs(self.start), abs(self.stop or 0)) > length:
-            raise ShapeError(
-                f"{self._label}: start {self.start} and stop {self.stop} are not a "
-                f"non-empty range within axis {self.axis} of the input {shape}"
-            )
-        return cells
-
     def _output_shape(self, *shapes: Shape) -> Shape:
-        return self._replaced(shapes[0], len(self._range(shapes[0])))
+        return self._replaced(shapes[0], len(sliced_cells(self, shapes[0])))
 
     def _emit(self, tape: Tape, inputs: Sequence[Buffer], weights: Sequence[Buffer]) -> Buffer:
         shape = inputs[0].shape[1:]
-        corner = self._replaced((0,) * len(shape), self._range(shape).start)
+        corner = self._replaced((0,) * len(shape), sliced_cells(self, shape).start)
         return tape.crop(inputs[0], corner, self._output_shape(shape))
+
+
+def axis_order(layer: Permute, shape: Shape) -> Shape:
+    """The permutation, counted from 0 within a sample of this shape."""
+    with_batch = len(layer.axes) == len(shape) + 1 and layer.axes[0] == 0
+    axes = layer.axes[1:] if with_batch else layer.axes
+    if len(axes) != len(shape):
+        raise ShapeError(f"{label(layer)}: axes {layer.axes} do not fit the input {shape}")
+    return tuple(axis - min(axes) for axis in axes)
+
+
+def sample_axis(layer: AlongAxis, shape: Shape) -> int:
+    """The layer's axis, counted from 0 within a sample of this shape."""
+    if not 1 <= abs(layer.axis) <= len(shape):
+        raise ShapeError(
+            f"{label(layer)}: axis {layer.axis} is not an axis of the input {shape} "
+            "(axis 0 is the batch)"
+        )
+    return layer.axis - 1 if layer.axis > 0 else layer.axis + len(shape)
+
+
+def sliced_cells(layer: Slice, shape: Shape) -> range:
+    length = shape[sample_axis(layer, shape)]
+    cells = range(length)[layer.start : layer.stop]
+    if not cells or max(abs(layer.start), abs(layer.stop or 0)) > length:
+        raise ShapeError(
+            f"{label(layer)}: start {layer.start} and stop {layer.stop} are not a "
+            f"non-empty range within axis {layer.axis} of the input {shape}"
+        )
+    return cells
 
 
 def offsets_of_centre(layer: Slice | ZeroPad2D, shape: Shape) -> list[float]:
     """How far the output's centre lies from that of an input of this shape, along its axes."""
     if isinstance(layer, ZeroPad2D):
         return [(after - before) / 2 for before, after in layer.padding]
-    sliced, cells = layer._sample_axis(shape), layer._range(shape)
+    sliced, cells = sample_axis(layer, shape), sliced_cells(layer, shape)
     offset = (cells.start + cells.stop - shape[sliced]) / 2
     return [offset if axis == sliced else 0.0 for axis in range(len(shape))]

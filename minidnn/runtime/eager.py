@@ -20,8 +20,8 @@ from minidnn.buffers import Array, Buffer, Shape, Space
 from minidnn.compiler.autodiff import Gradients
 from minidnn.compiler.builder import Builder
 from minidnn.errors import ShapeError
-from minidnn.graph.layer import Layer, Tensor, label
-from minidnn.graph.node import Node
+from minidnn.graph.layer import Layer, label
+from minidnn.graph.node import node_on
 from minidnn.runtime.arrays import enough_memory, on_device_of
 
 CACHED_PROGRAMS = 32
@@ -124,7 +124,7 @@ def _traced(
     if 0 in sample:
         raise ShapeError(f"{label(layer)}: only the batch may be empty, got shape {shape}")
     arguments.check_size(label(layer), "one sample", shape[1:])
-    node = Node(layer, [Tensor(None, (), shape[1:])])
+    node = node_on(layer, shape[1:])
     tape = Builder(max(batch, 1), dtype, training)
     x = tape.input("x", shape[1:])
     results = {"y": node.emit(tape, [x], [])}

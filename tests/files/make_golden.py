@@ -233,8 +233,26 @@ def write(name, net):
     np.savez_compressed(FOLDER / f"{name}.npz", loss=loss, batch_size=BATCH_SIZE, **arrays)
 
 
+def write_int8(name):
+    """Loading derives the integer program anew, so only stored bytes show that it is the same."""
+    start = nn.Input((8, 8, 2))
+    stem = chain(start, nn.Rescale(0.5), nn.Conv2D(4, 3, padding="same"), nn.BatchNorm(), nn.ReLU())
+    block = nn.Add()([stem, chain(stem, nn.Conv2D(4, 3, padding="same", groups=4), nn.SiLU())])
+    pools = nn.Concat()([nn.MaxPool2D(2)(block), nn.AvgPool2D(2)(block)])
+    ending = nn.Conv2D(6, 3), nn.MaxPool2D(2), nn.BatchNorm(), nn.Flatten(), nn.Dense(3)
+    net = nn.Graph(start, chain(pools, *ending), "numpy", seed=10)
+    x = np.random.default_rng(0).standard_normal((SAMPLES, 8, 8, 2), np.float32)
+    net.forward(x, training=True)
+    small = nn.quantize(net, x)
+    small.save(FOLDER / f"{name}.mdnn")
+    q = small.quantize_input(x)
+    np.savez_compressed(FOLDER / f"{name}.npz", x=x, q=q, output=small.predict_int8(q))
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for name, make in MODELS.items():
         if not (FOLDER / f"{name}.mdnn").exists():
             write(name, make())
+    if not (FOLDER / "int8.mdnn").exists():
+        write_int8("int8")

@@ -44,7 +44,13 @@ def test_the_files_are_unchanged():
     paths = GOLDEN.glob("*.mdnn")
     assert {
         path.stem: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for path in paths
-    } == DIGESTS
+    } == DIGESTS | {"int8": "68993659250ec9e1"}
+
+
+def test_an_int8_file_gives_the_same_bytes():
+    net, (x,), (q,) = nn.load(GOLDEN / "int8.mdnn"), expected("int8", "x"), expected("int8", "q")
+    assert_array_equal(net.quantize_input(x), q)
+    assert_array_equal(net.predict_int8(q), *expected("int8", "output"))
 
 
 @pytest.mark.parametrize("name", DIGESTS)

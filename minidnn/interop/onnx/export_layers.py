@@ -14,6 +14,7 @@ from minidnn.graph.layer import Layer
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.writer import Value, Writer, exports, integers
 from minidnn.ir.tables import Sliding
+from minidnn.layers.reshaping import axis_order, sample_axis, sliced_cells
 from minidnn.layers.windows import slidings
 
 
@@ -188,7 +189,7 @@ def flatten_in_place(writer: Writer, x: Value) -> Value:
 
 @exports("Permute")
 def _permute(writer: Writer, layer: layers.Permute, x: Value) -> Value:
-    return x.permuted(layer._order(x.shape))
+    return x.permuted(axis_order(layer, x.shape))
 
 
 @exports("ZeroPad")
@@ -199,7 +200,7 @@ def _zero_pad(writer: Writer, layer: layers.ZeroPad2D, x: Value) -> Value:
 
 @exports("Slice")
 def _slice(writer: Writer, layer: layers.Slice, x: Value) -> Value:
-    cells, axis = layer._range(x.shape), x.axis(layer._sample_axis(x.shape))
+    cells, axis = sliced_cells(layer, x.shape), x.axis(sample_axis(layer, x.shape))
     return writer.map("Slice", x, *integers([[cells.start], [cells.stop], [axis]]))
 
 
@@ -214,5 +215,5 @@ def _elementwise(writer: Writer, layer: Layer, *inputs: Value) -> Value:
 @exports("Concat")
 def _concat(writer: Writer, layer: layers.Concat, *inputs: Value) -> Value:
     x, *others = writer.alike(inputs)
-    axis = x.axis(layer._sample_axis(x.shape))
+    axis = x.axis(sample_axis(layer, x.shape))
     return writer.map("Concat", x, *(other.name for other in others), axis=axis)

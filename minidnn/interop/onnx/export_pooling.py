@@ -15,6 +15,7 @@ import numpy as np
 from minidnn import layers
 from minidnn.buffers import Array, Shape
 from minidnn.graph.layer import Layer
+from minidnn.graph.node import node_on
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.export_layers import window_attributes, zero_padded
 from minidnn.interop.onnx.writer import Value, Writer, exports, integers
@@ -133,7 +134,7 @@ def _spread(writer: Writer, layer: layers.AvgUnpool2D, x: Value) -> Value:
 
 
 def _tables(layer: Layer, shape: Shape) -> Connections:
-    tables = layer._tables(shape)
+    tables = node_on(layer, shape).tables
     assert tables is not None
     return tables
 

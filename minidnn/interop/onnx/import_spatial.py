@@ -12,6 +12,7 @@ from minidnn import layers
 from minidnn.buffers import Array, Shape
 from minidnn.errors import ShapeError
 from minidnn.graph.layer import Layer, Tensor
+from minidnn.graph.node import node_on
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.flows import Flow, UnsupportedError, taken, without_batch, zero_padded
 from minidnn.interop.onnx.nodes import Argmax, Node, Operand, imports
@@ -67,7 +68,7 @@ def _convolved(node: Node, x: Flow, layer: Layer, kernel: Array, bias: list[Arra
 
 
 def with_weights(node: Node, x: Flow, layer: Layer, weights: list[Array]) -> Flow:
-    needed = [weight.shape for weight in layer._weights((*x.shape[1:], x.shape[0]))]
+    needed = [weight.shape for weight in node_on(layer, (*x.shape[1:], x.shape[0])).weights]
     if needed != [array.shape for array in weights]:
         found = ", ".join(str(array.shape) for array in node.constants(1))
         raise ShapeError(f"weights of shape {found} do not fit a sample of shape {x.shape}")

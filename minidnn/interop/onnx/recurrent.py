@@ -10,6 +10,7 @@ import numpy as np
 from minidnn import layers
 from minidnn.buffers import Array
 from minidnn.errors import ShapeError
+from minidnn.graph.node import node_on
 from minidnn.interop.onnx import orders
 from minidnn.interop.onnx.flows import Flow, UnsupportedError, joined, taken
 from minidnn.interop.onnx.nodes import Displaced, Node, Operand, imports
@@ -49,7 +50,9 @@ def _import(node: Node) -> list[Operand]:
     settings = _nonlinearity(node, directions)
     layer = getattr(layers, node.operator)(units, gives_all, directions == 2, **settings)
     weights = _weights(node, directions)
-    if [weight.shape for weight in layer._weights(x.shape)] != [array.shape for array in weights]:
+    if [weight.shape for weight in node_on(layer, x.shape).weights] != [
+        array.shape for array in weights
+    ]:
         raise ShapeError(f"its weights do not fit {units} units and a sample of shape {x.shape}")
 
     backwards = range(steps)[::-1] if direction == "reverse" else range(steps)
