@@ -8,17 +8,18 @@ import signal
 import threading
 import time
 import traceback
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import minidnn as nn
 from minidnn.backends.registry import get_backend
 from minidnn.cli import console, evaluate, files, report
-from minidnn.errors import MinidnnError, import_extra
-from minidnn.recipes import runs
+from minidnn.errors import DivergenceError, MinidnnError, import_extra
+from minidnn.recipes import phases, runs
 from minidnn.recipes.classifier import Classifier, plan
 from minidnn.recipes.models import Settings
-from minidnn.recipes.record import is_unfinished, position
+from minidnn.recipes.record import Record, is_unfinished, position
 from minidnn.recipes.wording import Voice, count
 from minidnn.training.distributed import LAST_WORDS_SECONDS
 
@@ -40,13 +41,15 @@ def _lead(options: argparse.Namespace, comm: Any, held: ExitStack) -> int:
         destination, planned = _plan(options, held)
     finally:
         if comm is not None:
-            comm.bcast(planned and (planned.net, planned.record))
-    if comm is not None:
-        console.note(f"Each batch goes to {count(comm.Get_size(), 'MPI rank')}")
+            with _failure_ends_job(comm):
+                comm.bcast(planned and (planned.net, planned.record))
 
     net, record, start = planned.net, planned.record, time.perf_counter()
     with _StopOnSignal(net) as stop:
-        planned.fit(stop, save=destination.save, comm=comm)
+        with _failure_ends_job(comm, record):
+            if comm is not None:
+                console.note(f"Each batch goes to {count(comm.Get_size(), 'MPI rank')}")
+            planned.fit(stop, save=destination.save, comm=comm)
         destination.save(net)
     if is_unfinished(net):
         console.note(
@@ -95,23 +98,38 @@ def _world() -> Any:
 
 def _follow(source: str, comm: Any) -> int:
     """A rank other than 0 needs the data, and gets all else from rank 0."""
-    shared = comm.bcast(None)
-    if shared is None:
-        return 1  # Rank 0 says why.
-    net, record = shared
-    try:
+    with _failure_ends_job(comm):
+        shared = comm.bcast(None)
+        if shared is None:
+            return 1  # Rank 0 says why.
+        net, record = shared
         planned = runs.rejoin(net, record, source, Voice(verbose=False))
-    except BaseException as error:  # A rank that only raised would leave the others waiting.
-        if isinstance(error, (*console.EXPECTED_ERRORS, KeyboardInterrupt)):
-            console.fail(MinidnnError(f"rank {comm.Get_rank()}: {str(error) or 'interrupted'}"))
-        else:
-            traceback.print_exc()
-        time.sleep(LAST_WORDS_SECONDS)
-        comm.Abort(1)
-    with _StopOnSignal(net) as stop:
+    with _StopOnSignal(net) as stop, _failure_ends_job(comm, record):
         planned.fit(stop, comm=comm)
     # Even when stopped: at a failure, a launcher may kill rank 0 before it has saved.
     return 0
+
+
+@contextmanager
+def _failure_ends_job(comm: Any, record: Record | None = None) -> Iterator[None]:
+    """A rank that only raised would leave the others waiting. `fit` guards only its own work."""
+    try:
+        yield
+    except BaseException as error:
+        # The ranks diverge together, except in the first phase, which each does alone.
+        is_shared = isinstance(error, DivergenceError) and record and record.phase != phases.HEAD
+        if comm is None or comm.Get_size() == 1 or is_shared:
+            raise
+        try:
+            if isinstance(error, (*console.EXPECTED_ERRORS, KeyboardInterrupt)):
+                cause = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error)
+                console.fail(MinidnnError(f"rank {comm.Get_rank()}: {cause or repr(error)}"))
+            else:
+                traceback.print_exc()
+            time.sleep(LAST_WORDS_SECONDS)
+        finally:
+            comm.Abort(1)
+        raise SystemExit(1) from None  # MPICH's Abort may return before the launcher acts.
 
 
 class _StopOnSignal(nn.Callback):

@@ -15,9 +15,10 @@ MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.envir
 pytestmark = [pytest.mark.ci, pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")]
 
 RUN = ("train", "data.npz", "--epochs", "3", "--batch-size", "13", "--mpi")
-# The command, after a statement that only rank 1 runs.
+# The command, after a statement that only one rank runs.
 SCRIPT = """
 import os, signal, sys
+from unittest import mock
 from mpi4py import MPI
 from minidnn.cli import main
 from minidnn.training.trainer import Trainer
@@ -26,19 +27,26 @@ def signal_at(at, number, step=Trainer.step):
     def signalling(self, *arguments):
         if self.engine.cursor.step == at:
             os.kill(os.getpid(), number)
-        step(self, *arguments)
+        return step(self, *arguments)
     Trainer.step = signalling
 
-if MPI.COMM_WORLD.Get_rank() == 1:
+def fail_in(target):
+    mock.patch(target, side_effect=MemoryError("no room")).start()
+
+if MPI.COMM_WORLD.Get_rank() == 0:
+    {}
+else:
     {}
 sys.exit(main(sys.argv[1:]))
 """
 
 
-def job(*words, rank_1="pass"):
-    command = [MPIEXEC, "-n", "2", sys.executable, "-c", SCRIPT.format(rank_1), *words]
+def job(*words, rank_0="pass", rank_1="pass"):
+    command = [MPIEXEC, "-n", "2", sys.executable, "-c", SCRIPT.format(rank_0, rank_1), *words]
     environment = {**os.environ, "MPIEXEC_TIMEOUT": "100", "OPENBLAS_NUM_THREADS": "1"}
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
+    assert "TIMED OUT" not in done.stdout + done.stderr  # A hang is no way to fail.
+    return done
 
 
 def test_two_ranks_equal_one_process_and_rank_0_alone_speaks(cli, data):
@@ -89,6 +97,22 @@ def test_a_rank_without_the_data_ends_the_job(cli, data):
     failed = job(*RUN, rank_1="os.mkdir('empty'); os.chdir('empty')")
     assert failed.returncode != 0
     assert "rank 1: data.npz: no such file" in failed.stderr
+
+
+@pytest.mark.parametrize(
+    ("rank", "target"),
+    [
+        (0, "recipes.heads.features"),
+        (1, "recipes.heads.train"),
+        (1, "recipes.record.Record.__new__"),
+    ],
+    ids=["features", "first phase", "receiving the run"],
+)
+def test_a_failure_outside_fit_ends_the_job(cli, data, rank, target):
+    nn.Sequential([nn.Flatten(), nn.Dense(4), nn.Dense(3)], (8, 8, 1)).save("base.mdnn")
+    failed = job(*RUN, "--model", "base.mdnn", **{f"rank_{rank}": f"fail_in('minidnn.{target}')"})
+    assert failed.returncode != 0
+    assert f"rank {rank}: no room" in failed.stderr
 
 
 def test_fine_tuning_resumes_after_a_rank_stops_in_the_first_phase(cli, data):
