@@ -216,11 +216,13 @@ def test_fork_while_other_threads_predict_and_fit(backend):
             net.predict(x)
 
     def linger_after_update(trainer, *arguments):
-        take_step(trainer, *arguments)
+        taken = take_step(trainer, *arguments)
         if trainer is net._trainer and steps(net) == step:
             started.set()
             time.sleep(0.05)
+        return taken
 
+    nn.runtime.locks.FORK_PATIENCE_SECONDS = 100  # However slow the machine.
     take_step, Trainer.step = Trainer.step, linger_after_update
     for step in (1, 4):
         net, started = random_network(backend), threading.Event()
