@@ -79,7 +79,7 @@ def test_photos_keep_their_detail(small, tmp_path):
         Image.new("RGB", (70 + number, 90), (60 * number, 0, 0)).save(
             tmp_path / name / f"{number}.png"
         )
-    classifier = nn.Classifier("mobilenetv3_small", weights=small)
+    classifier = nn.Classifier("mobilenetv3_small", weights=small, freeze=True, epochs=1)
     assert classifier.fit(tmp_path).network_.input_shape == (224, 224, 3)
     with pytest.warns(UserWarning, match="size=224"):
         classifier.fit(nn.data.load(tmp_path))

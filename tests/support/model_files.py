@@ -57,6 +57,7 @@ def forged(document):
 
 def refusal(path, content, match=None):
     """Load a file of this content, which must be refused by name."""
+    path.unlink(missing_ok=True)  # Overwriting makes ext4 wait for the disk.
     path.write_bytes(content)
     with pytest.raises(nn.ModelFileError, match=match) as caught:
         nn.load(path, "numpy")
