@@ -28,6 +28,12 @@ PRELUDE = """
 def test_a_run_interrupted_at_any_line_continues_exactly(backend):
     """The second epoch is run again and again, each time with the signal 17 lines later."""
     code = """
+    stops = {(1, 3), (1, 4), (1, 5), (1, 6), (2, 6)}
+    if backend == "avx":
+        from minidnn.backends.avx import runner
+
+        runner.CALL_SECONDS = 1e6  # Steps 4 and 5 go in one call, however slow the machine.
+        stops.remove((1, 4))
     x, y = images(10)
     options = dict(batch_size=3, validation_split=0.2, verbose=False)
     whole = random_network(backend)
@@ -68,9 +74,7 @@ def test_a_run_interrupted_at_any_line_continues_exactly(backend):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if not interrupted:
             break
-    if backend == "avx":  # It takes steps 4 and 5 in one call, unless the machine is slow.
-        stopped_at.add((1, 4))
-    assert stopped_at == {(1, 3), (1, 4), (1, 5), (1, 6), (2, 6)}, stopped_at
+    assert stopped_at == stops, stopped_at
     """
     run_python(PRELUDE + code, backend)
 
