@@ -99,6 +99,7 @@ def changed_file(rng, documents):
         return changed_bytes(rng, document)
     configs = [layer["config"] for layer in document["layers"] if layer["config"]]
     parts = [document, document["training"], document["cursor"], document["inputs"]]
+    parts = [part for part in parts if part is not None]  # An int8 network is not compiled.
     for _ in range(rng.choice([1, 1, 2, 3])):
         if kind < 0.35:
             change_the_graph(rng, document, documents)
