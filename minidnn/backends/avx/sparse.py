@@ -10,7 +10,7 @@ import numpy as np
 from minidnn import ops
 from minidnn.backends.avx import geometry
 from minidnn.backends.avx.arrays import strided_copy
-from minidnn.backends.avx.calls import Emitter, scratch, table, temporary
+from minidnn.backends.avx.calls import Emitter, divide_up, round_up, scratch, table, temporary
 from minidnn.backends.avx.convolution import sums_whole_batch
 from minidnn.backends.avx.fused import SparseGrad
 from minidnn.backends.avx.geometry import Frame
@@ -71,8 +71,8 @@ def _data_gradient(emitter: Emitter, op: SparseGrad, conv: ops.ConvGradData) -> 
     runs = _Runs(emitter, op, conv.dx, conv.weights)
     frame, packed = runs.frame, temporary(runs.size)
     pack = {**runs.layout, "source": conv.weights, "target": packed}
-    cycles = emitter.cycles.sparse_pack * runs.size
-    emitter.call("sparse_pack", "SparseLayout", "target", pack, cycles=cycles, parts=runs.filters)
+    cycles, parts = emitter.cycles.transposing_pack * runs.size, divide_up(runs.filters, RUN)
+    emitter.call("sparse_pack", "SparseLayout", "target", pack, cycles=cycles, parts=parts)
     framed = conv.dx if frame.is_bare else emitter.batched(frame.size)
     runs.fields.update(source=packed, target=framed, scratch=scratch(WINS_SIZE * runs.pixels))
     emitter.call("sparse_grad_data", "Sparse", "target", runs.fields, cycles=runs.cycles)
@@ -123,7 +123,7 @@ def _quad_weight_gradient(
         "steps": table(steps),
         "corners": table(quads[:, 0]),
         "origins": table(origins[:, 0]),
-        "scratch": scratch(4 * (block * emitter.lanes + span)),
+        "scratch": scratch(4 * (block * emitter.lanes + round_up(span, emitter.lanes))),
         "cells": (quads[0] - quads[0, 0]).tolist(),
         "shifts": (origins[0] - origins[0, 0]).tolist(),
         "depth": steps.size,

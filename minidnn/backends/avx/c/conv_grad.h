@@ -18,17 +18,24 @@ typedef struct {
 
 OUTLINED void accumulate_low_tile(int rows, Tile tile, float *to, ptrdiff_t stride, int width,
                                   bool fresh) {
-    for (int r = 0; r < rows; r++, to += stride)
+    for (int r = 0; r < rows && !fresh; r++)
         for (int v = 0; v * LANES < width; v++)
-            accumulate(to + v * LANES, tile[r][v], width - v * LANES, fresh);
+            tile[r][v] += load_part(to + r * stride + v * LANES, width - v * LANES);
+    for (int r = 0; r < rows; r++)
+        for (int v = 0; v * LANES < width; v++)
+            store_part(to + r * stride + v * LANES, tile[r][v], width - v * LANES);
 }
 
-// Adds a tile to rows of weights that lie `stride` apart.
+// Adds a tile to rows of weights that lie `stride` apart. All loads come first: a ragged row's
+// last vector overlaps the next row, whose load would wait for that store to reach the cache.
 INLINE void accumulate_tile(int rows, int vectors, Tile tile, float *to, ptrdiff_t stride,
                             int width, bool fresh) {
     if (rows == full_height(vectors)) {
+        if (!fresh)
+            EACH_CELL(r, v)
+                tile[r][v] += load_part(to + r * stride + v * LANES, lanes_of(v, vectors, width));
         EACH_CELL(r, v)
-            accumulate(to + r * stride + v * LANES, tile[r][v], lanes_of(v, vectors, width), fresh);
+            store_part(to + r * stride + v * LANES, tile[r][v], lanes_of(v, vectors, width));
     } else {
         Tile copied;
         copy_tile(rows, vectors, tile, copied);

@@ -24,10 +24,18 @@ typedef struct {
     bool fresh;
 } QuadBlock;
 
-// quads[i] holds what the four cells read where the first reads x[i].
+// quads[i] holds what the four cells read where the first reads x[i]. Writes whole vectors.
 INLINE void make_quads(const QuadArguments *a, const float *x, ptrdiff_t count, float *quads) {
-    for (ptrdiff_t at = 0; at < count; at++, quads += CELLS)
-        UNROLL for (int cell = 0; cell < CELLS; cell++) quads[cell] = x[at + a->shifts[cell]];
+    for (ptrdiff_t at = 0; at < count; at += LANES, quads += CELLS * LANES) {
+        vec cells[CELLS];
+        EACH_OF(cell, CELLS)
+            cells[cell] = load_part(x + at + a->shifts[cell], count - at);
+        EACH_OF(i, CELLS) {
+            vec even = interleave(cells[0], cells[2], i / 2);
+            vec odd = interleave(cells[1], cells[3], i / 2);
+            store(quads + i * LANES, interleave(even, odd, i % 2));
+        }
+    }
 }
 
 // Which of a window's cells lies `offset` past its first. A comparison gives -1 where it holds.

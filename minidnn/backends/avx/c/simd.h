@@ -69,8 +69,9 @@ INLINE vec at_least(vec v, vec low) { return _mm512_max_ps(low, v); }
 INLINE vec at_most(vec v, vec high) { return _mm512_min_ps(high, v); }
 INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
 INLINE vec permute(vec v, ivec lanes) { return _mm512_permutexvar_ps((__m512i)lanes, v); }
+// With no broadcast, which would take one of AMD's shuffle units.
 INLINE vec pick(const real *quad, ivec cells) {
-    return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(quad)), (__m512i)cells);
+    return permute(_mm512_castps128_ps512(_mm_loadu_ps(quad)), cells);
 }
 INLINE vec load_few(const real *from, int count) {
     return _mm512_maskz_loadu_ps((__mmask16)((1 << count) - 1), from);

@@ -5,7 +5,7 @@
 // floats, and a few runs at a time live in registers. A run may reach past its row of the window.
 #pragma once
 
-#include "kernel.h"
+#include "conv.h"
 #include "arguments/sparse.h"
 
 enum { RUN = 16, RUN_VECTORS = RUN / LANES, MAX_RUNS = REGISTERS * LANES >= 512 ? 10 : 6 };
@@ -44,14 +44,16 @@ enum { WINDOW_BLOCK = 64, FILTER_BLOCK = 64 }; // A block of filters is the bits
 // From (tap, filter) order to (filter, padded tap).
 KERNEL(sparse_pack, SparseLayoutArguments) {
     ptrdiff_t padded = divide_up(a->row_length, RUN) * RUN;
-    Range own = share(job, a->filters, 1);
-    for (ptrdiff_t filter = own.start; filter < own.stop; filter++)
-        for (ptrdiff_t row = 0; row < a->rows; row++) {
-            float *to = a->target + (filter * a->rows + row) * padded;
-            const float *from = a->source + row * a->row_length * a->filters + filter;
-            for (ptrdiff_t at = 0; at < padded; at++)
-                to[at] = at < a->row_length ? from[at * a->filters] : 0;
-        }
+    Range own = share(job, a->filters, RUN);
+    for (ptrdiff_t filter = own.start; filter < own.stop; filter += LANES)
+        for (ptrdiff_t row = 0; row < a->rows; row++)
+            for (ptrdiff_t at = 0; at < padded; at += LANES) {
+                ptrdiff_t tap = least(at, a->row_length);
+                pack_transposed(
+                    a->source + (row * a->row_length + tap) * a->filters + filter, a->filters,
+                    (int)least(own.stop - filter, LANES), (int)least(a->row_length - tap, LANES),
+                    a->target + (filter * a->rows + row) * padded + at, a->rows * padded);
+            }
 }
 
 // And back again, summing the copies that groups of samples made.
