@@ -9,9 +9,6 @@ from minidnn.backends.avx.calls import Emitter, divide_up, round_up, scratch, te
 from minidnn.buffers import Buffer
 
 ABREAST = 4  # The most samples that the kernels take through the steps side by side.
-# Weights past this many elements leave the first-level cache at every step. Sharing them among
-# ABREAST samples then gains more than keeping one sample's values in cache along a chain.
-CACHED_WEIGHTS = 12 << 10
 
 
 def recurrent(emitter: Emitter, op: ops.Recurrent | ops.RecurrentGrad) -> None:
@@ -29,7 +26,7 @@ def recurrent(emitter: Emitter, op: ops.Recurrent | ops.RecurrentGrad) -> None:
         fields["packed"] = _pack(emitter, op.weights, transposed=True)
     per_vector = units * emitter.cycles.multiply_add + emitter.cycles.curved_map
     cycles = steps * divide_up(width, lanes) * per_vector
-    whole = op.weights.size > CACHED_WEIGHTS and emitter.batch >= 2 * ABREAST
+    whole = op.weights.size > emitter.tuning.recurrent_weights and emitter.batch >= 2 * ABREAST
     parts = emitter.batch // ABREAST if whole else 1
     emitter.call(kernel, "Recurrent", writes, fields, cycles=cycles, parts=parts, whole=whole)
 

@@ -20,7 +20,7 @@ class Cycles:
     moments, norm, norm_grad, norm_grad_weights, bias_grad = 2, 3, 4, 3, 1
     sparse_product, sparse_winner, quad = 0.55, 3, 1
     # For each element.
-    pack, transposing_pack, sparse_pack, sparse_unpack, sparse_copy = 0.2, 0.3, 2, 2, 1 / 3
+    pack, transposing_pack, sparse_unpack, sparse_copy = 0.2, 0.3, 2, 1 / 3
     strided, fill, index, jitter, warp = 0.5, 0.25, 2, 0.5, 2
     softmax, loss, inspect, update = 20, 30, 1, 2
 
@@ -52,10 +52,11 @@ class Tuning:
     winograd_inputs: int = 8
     winograd_tiles: int = 4
     winograd_margin: float = 1.15
-    # Tiles transformed at once. The gradient sums over them, so it wants more: so many planes.
+    # Tiles transformed at once. The gradient sums over them, so it wants more.
     winograd_block: int = 24
     narrow_winograd_block: int = 32
-    winograd_grad_cells: int = 36 * 64
+    winograd_grad_block: int = 64
+    winograd_grad_cells: int = 36 * 64  # Tiles times planes.
     # Larger filters are transformed at each use, a chunk of channels at a time (for few tiles, and
     # for many). That wants many tiles, but their transformed inputs are limited too.
     transformed_elements: int = 1 << 18
@@ -75,6 +76,10 @@ class Tuning:
     sliding_block: int = 4096
     sliding_rows: int = 8
     sliding_width: int = 8
+
+    # Recurrent weights past this many elements leave the first-level cache at every step. Sharing
+    # them among samples then gains more than keeping one sample's values in cache along a chain.
+    recurrent_weights: int = 12 << 10
 
     # A batch is cut into this many groups whatever the thread count. Each group sums its own copy
     # of the weight gradients, and the copies are added in order, so threads never change a bit.
@@ -103,7 +108,7 @@ class Tuning:
 TUNINGS = {
     "avx512": Tuning(lanes=16, sliding_channels=2),
     "wide": Tuning(lanes=16),
-    "avx2": Tuning(lanes=8, sliding_channels=8),
+    "avx2": Tuning(lanes=8, sliding_channels=8, winograd_inputs=6, winograd_margin=1.05),
     "neon": Tuning(lanes=4, sliding_channels=4, quad_inputs=0),
     "portable": Tuning(lanes=4, sliding_channels=4, quad_inputs=0),
 }

@@ -165,7 +165,7 @@ def weight_gradient(
 ) -> None:
     tuning, lanes = emitter.tuning, emitter.lanes
     tiles = tiling.tiles * (emitter.batch if whole else emitter.group_size)
-    block = min(tiles, tuning.winograd_grad_cells // tiling.planes)
+    block = min(tiles, tuning.winograd_grad_block, tuning.winograd_grad_cells // tiling.planes)
     size = tiling.operands_size(block, LINE, lanes) + tiling.planes_size(block * 2 * lanes)
     # Each part transforms its own inputs and gradients, so parts are large.
     panel_parts, channel_parts = divide_up(tiling.columns, 64), divide_up(tiling.inputs, 128)
