@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -81,8 +82,16 @@ def _samples(net: Model, x: Any) -> list[Array]:
     if count == 0:
         raise DataError("x: there are no samples to calibrate on")
     chosen = [np.asarray(array[drawn_rows(count)]) for array in arrays]
-    for array in chosen:
-        check_finite("x", array, np.dtype(np.float32))
+    for whole, drawn in zip(arrays, chosen, strict=True):
+        # Samples that are read on demand stay unread.
+        check_finite("x", whole if isinstance(whole, np.ndarray) else drawn, np.dtype(np.float32))
+    if all(array.min() == array.max() for array in chosen):
+        warnings.warn(
+            f"x: every value is {chosen[0].flat[0]}, so other inputs will be clipped or coarsely "
+            "rounded. Calibrate on typical data",
+            RuntimeWarning,
+            stacklevel=4,
+        )
     return [array.astype(np.float32) for array in chosen]
 
 

@@ -67,6 +67,17 @@ def test_weights_that_the_bytes_do_not_follow_are_not_saved(tmp_path):
         small.save(tmp_path / "small.mdnn")
 
 
+def test_calibration_data_that_says_nothing_or_hides_a_nan():
+    net = nn.Sequential([nn.Dense(2)], (3,))
+    with pytest.warns(RuntimeWarning, match="every value is 0.0") as caught:
+        nn.quantize(net, np.zeros((4, 3)))
+    assert caught[0].filename == __file__
+    x = np.random.default_rng(0).random((50_000, 3))
+    x[43_210] = np.nan
+    with pytest.raises(nn.DataError, match="sample 43210"):
+        nn.quantize(net, x)
+
+
 def test_refusals_name_the_cause():
     net = nn.Sequential([nn.Dense(4), nn.GRU(3, name="memory"), nn.LayerNorm(name="ln")], (5, 2))
     with pytest.raises(ArgumentError, match=r"memory.*ln"):
