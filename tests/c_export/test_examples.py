@@ -122,9 +122,11 @@ def check_answers(page, net, picture):
 @pytest.mark.slow
 def test_the_web_page(page, clothes, colours, data, tmp_path):
     paths, settings = pictures(data, tmp_path), {**os.environ, "PYTHON": sys.executable}
-    for name, net in {"colours": colours, "clothes": clothes}.items():
-        net.save(tmp_path / "model.mdnn")
+    small = nn.quantize(clothes, data)
+    for name, net in {"colours": colours, "int8": small, "clothes": clothes}.items():
+        (clothes if net is small else net).save(tmp_path / "model.mdnn")
         command = [EXAMPLES / "web" / "build.sh", tmp_path / "model.mdnn", tmp_path / name]
+        command += ["--int8", "fashion-mnist-sample"] if net is small else []
         subprocess.run(command, env=settings, check=True)
         page.goto(f"/{name}/")
         page.get_by_text("Draw something").wait_for()

@@ -1,6 +1,7 @@
 """The C of int8 networks gives Python's bytes, here and on microcontrollers."""
 
 import contextlib
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,11 @@ void print(const char *text) { fputs(text, stdout); }
 void print_number(int32_t value) { printf("%d", value); }
 uint32_t count_instructions(void (*function)(void)) { return !function; }
 uint32_t measure_stack(void (*function)(void)) { return !function; }
+"""
+WASI_RUNNER = """
+const wasi = new (require("wasi").WASI)({ version: "preview1" });
+const code = new WebAssembly.Module(require("fs").readFileSync(process.argv[1]));
+wasi.start(new WebAssembly.Instance(code, { wasi_snapshot_preview1: wasi.wasiImport }));
 """
 
 
@@ -62,6 +68,21 @@ def test_the_same_bytes_under_sanitizers(name, tmp_path):
 def test_the_same_bytes_on_a_microcontroller(name, options, tmp_path):
     expected = prepared(name, tmp_path)
     assert outputs(FIRMWARE / "run.sh", tmp_path, *options.split()) == expected
+
+
+@pytest.mark.parametrize("name", ["lenet", "groups", "branches"])
+def test_the_same_bytes_in_webassembly(name, tmp_path):
+    pytest.importorskip("ziglang")
+    if not shutil.which("node"):
+        pytest.skip("needs node")
+    expected = prepared(name, tmp_path)
+    (tmp_path / "host.c").write_text(HOST_BOARD)
+    zig = [sys.executable, "-m", "ziglang", "cc", "--target=wasm32-wasi", "-O2", "-msimd128", "-s"]
+    # Whole paths, or zig's cache takes another folder's model for this one.
+    compiler = [*zig, *c_programs.STRICT, f"-I{tmp_path}", f"-I{FIRMWARE}"]
+    sources = [tmp_path / "host.c", tmp_path / "model.c", FIRMWARE / "main.c"]
+    program = c_programs.build(compiler, tmp_path, sources)
+    assert outputs("node", "--no-warnings", "-e", WASI_RUNNER, program) == expected
 
 
 @pytest.mark.parametrize("compiler", [c_programs.GCC, ["g++", "-xc++", *c_programs.STRICT]])

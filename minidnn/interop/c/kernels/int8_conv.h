@@ -107,7 +107,23 @@ INLINE void add_filter(const ConvInt8 *s, const int8_t *weights, const int16_t *
         } while (weights != end);
     UNROLL EACH_OF(i, s->quads % UNROLLED_QUADS) add_quad(&weights, &columns, sums);
 #else
-    EACH_OF(i, 4 * s->quads) {
+    Index done = 0;
+#if defined __clang__ && defined __wasm_simd128__ && !defined MINIDNN_PLAIN_C
+    // Clang does not find this instruction by itself.
+    typedef int8_t Narrow __attribute__((vector_size(8), aligned(1), may_alias));
+    typedef int16_t Wide __attribute__((vector_size(16), aligned(2), may_alias));
+    typedef int32_t Totals __attribute__((vector_size(16)));
+    Totals totals[TILE_PIXELS] = {{0}};
+    for (; done + 8 <= 4 * s->quads; done += 8) {
+        const Wide factors = __builtin_convertvector(*(const Narrow *)(weights + done), Wide);
+        UNROLL EACH_OF(pixel, TILE_PIXELS) {
+            const Wide values = *(const Wide *)(columns + 4 * pixel * s->quads + done);
+            totals[pixel] += __builtin_wasm_dot_s_i32x4_i16x8(factors, values);
+        }
+    }
+    UNROLL EACH_OF(i, 4 * TILE_PIXELS) sums[i / 4] += totals[i / 4][i % 4];
+#endif
+    for (Index i = done; i < 4 * s->quads; i++) {
         UNROLL EACH_OF(pixel, TILE_PIXELS) {
             sums[pixel] += weights[i] * (int32_t)columns[4 * pixel * s->quads + i];
         }
