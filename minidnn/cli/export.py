@@ -32,10 +32,12 @@ def run(options: argparse.Namespace) -> int:
         raise ArgumentError(
             f"{options.out} names a model, not an export: end the name in .onnx or .c"
         )
+    is_c = options.out.lower().endswith((*header.SOURCE_ENDINGS, ".h"))
+    if is_c:  # A refusal comes before the calibration.
+        header.check_replaceable(header.Names.of(options.out))
     accuracies, lines = dict[str, float](), list[str]()
     if options.data is not None:
         net, accuracies, lines = _quantized(net, options)
-    is_c = options.out.lower().endswith((*header.SOURCE_ENDINGS, ".h"))
     files, wrote = (_as_c if is_c else _as_model if is_saved else _as_onnx)(net, options.out)
     rule = image_rule(net)
     result = {
@@ -94,9 +96,6 @@ def _as_onnx(net: nn.Network, out: str) -> tuple[dict[str, str], str]:
 
 def _as_c(net: nn.Network, out: str) -> tuple[dict[str, str], str]:
     names = header.Names.of(out)
-    for path in (names.source_path, names.header_path):
-        if os.path.isfile(path) and not header.is_ours(path):
-            raise ArgumentError(f"{path} exists, and export replaces only C that it wrote")
     nn.to_c(net, out)
     wrote = (
         f"Wrote {out} and {names.header_path}: {names.prefix}_run takes one float32 sample of "

@@ -54,6 +54,28 @@ def test_two_models_link_into_one_program(tmp_path):
 
 
 @pytest.mark.ci
+@pytest.mark.parametrize("compiler", ["gcc -xc -std=c99", "g++ -xc++", "clang -xc -std=c99"])
+def test_float_and_int8_models_can_be_included_in_one_file(compiler, tmp_path):
+    first = classifier()
+    second = nn.Sequential([nn.Conv1D(2, 3), nn.Tanh(), nn.AvgPool1D(3, 2), nn.Softmax()], (9, 2))
+    nets = [first, second, *(nn.quantize(net, inputs_for(net)[0]) for net in (first, second))]
+    for index, net in enumerate(nets):
+        nn.to_c(net, tmp_path / f"net{index}.c")
+    includes = "".join(f'#include "net{index}.c"\n' for index in range(len(nets)))
+    text = f"int copy, Vector;\n{includes}int conv, weights_0, LANES;\n"
+    command = [*compiler.split(), *STRICT, "-fsyntax-only", "-I", tmp_path, "-"]
+    subprocess.run(command, input=text, text=True, check=True)
+
+
+@pytest.mark.parametrize("name", ["mine.c", "mine.h"])
+def test_a_users_own_code_is_not_replaced(name, tmp_path):
+    (tmp_path / name).write_text("int mine;")
+    with pytest.raises(nn.ModelFileError, match=f"{name} exists"):
+        nn.to_c(classifier(), tmp_path / "mine.c")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["int mine;"]
+
+
+@pytest.mark.ci
 @pytest.mark.parametrize("level", ["-O0", "-O2"])
 def test_the_object_has_one_name_no_variables_and_a_small_stack(level, tmp_path):
     nn.to_c(classifier(), tmp_path / "net.c")

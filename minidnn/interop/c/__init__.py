@@ -14,7 +14,7 @@ from minidnn.interop.c import floats, header, integers, source
 from minidnn.interop.c.calls import UnsupportedError
 from minidnn.network import Network
 from minidnn.quantization.model import Int8Model, program_of
-from minidnn.serialization import atomic_write, check_writable
+from minidnn.serialization import atomic_write
 from minidnn.serialization.files import file_name
 
 __all__ = ["to_c"]
@@ -29,12 +29,12 @@ def to_c(net: Network, path: str | os.PathLike[str]) -> None:
     `name_run_int8`, which gives the bytes of `predict_int8`.
 
     A network with custom layers, or in float64, raises `ModelFileError` before any file is written.
+    So does an existing `name.c` or `name.h` that is no earlier export.
     """
     if not isinstance(net, Network):
         raise ArgumentError(f"to_c: expected a network, got {type(net).__name__}")
     names = header.Names.of(file_name(path))
-    check_writable(names.source_path)
-    check_writable(names.header_path)
+    header.check_replaceable(names)
     try:
         library = (
             integers.library(program_of(net)) if isinstance(net, Int8Model) else floats.library(net)

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from minidnn.classify import EIGHT_BIT, PIXEL_RANGE, image_shape, sample_rate_of
-from minidnn.errors import ArgumentError
+from minidnn.errors import ArgumentError, ModelFileError
 from minidnn.interop.c.calls import Entry, Library
 from minidnn.interop.c.literals import literal, quoted
 from minidnn.interop.preprocessing import image_rule
 from minidnn.model import Model, engine_of
+from minidnn.serialization import check_writable
 from minidnn.serialization.files import reading
 from minidnn.training.probabilities import missing_squash
 
@@ -58,10 +59,15 @@ class Names(NamedTuple):
         return os.path.basename(self.header_path)
 
 
-def is_ours(path: str) -> bool:
-    """Whether the file is empty or an earlier export, so that replacing it loses nothing."""
-    with reading(path) as file:
-        return file.read(len(MARK)) in (b"", MARK.encode())
+def check_replaceable(names: Names) -> None:
+    """Each file must be new, empty or an earlier export, so that writing it loses nothing."""
+    for path in (names.source_path, names.header_path):
+        check_writable(path)
+        if os.path.isfile(path):
+            with reading(path) as file:
+                start = file.read(len(MARK))
+            if start not in (b"", MARK.encode()):
+                raise ModelFileError(f"{path} exists, and export replaces only C that it wrote")
 
 
 def parameters(library: Library) -> dict[str, str]:

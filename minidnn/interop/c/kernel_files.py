@@ -21,6 +21,8 @@ _DEFINITION = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_TYPEDEF = re.compile(r"^typedef (?!struct)\w+ (\w+)", re.MULTILINE)
+_MACRO = re.compile(r"^#define (\w+)", re.MULTILINE)
 _COMMENT = re.compile(r"//.*")
 
 
@@ -71,6 +73,17 @@ def assembled(names: Iterable[str]) -> str:
             used |= _words(definition[0])
     text = _DEFINITION.sub(lambda found: found[0] if _name(found) in used else "", text)
     return re.sub(r"\n{3,}", "\n\n", text)
+
+
+def enclosed(code: str, more_names: Iterable[str], prefix: str) -> str:
+    """Gives the code's own names a prefix and ends its macros, so that any other can follow it."""
+    own = [*map(_name, _DEFINITION.finditer(code)), *_TYPEDEF.findall(code), *more_names]
+    own = list(dict.fromkeys(own))
+    renames = "".join(f"#define {name} {prefix}_own_{name}\n" for name in own)
+    ends = "".join(f"#undef {name}\n" for name in dict.fromkeys([*own, *_MACRO.findall(code)]))
+    start = code.index("\ntypedef ")  # After the standard headers.
+    comment = "// So that several models can be included in one file."
+    return f"{code[:start]}\n{comment}\n{renames}{code[start:]}\n{ends}"
 
 
 def _words(code: str) -> set[str]:

@@ -15,13 +15,15 @@ def text(names: header.Names, library: Library) -> tuple[str, int]:
     writer = _Writer(names, library)
     entries = [writer.entry(entry) for entry in library.entries]
     parts = [
-        f'{header.MARK} See the header for its use.\n#include "{names.header_file}"\n',
         kernel_files.assembled(writer.used),
         *writer.constants,
         *(f"OUTLINED void {name}{rest}" for rest, name in writer.functions.items()),
         *entries,
     ]
-    return "\n".join(parts), writer.arena_bytes
+    made = [*writer.constant_names.values(), *writer.functions.values()]
+    code = kernel_files.enclosed("\n".join(parts), made, names.prefix)
+    top = f'{header.MARK} See the header for its use.\n#include "{names.header_file}"\n'
+    return f"{top}\n{code}", writer.arena_bytes
 
 
 class _Writer:
@@ -31,7 +33,7 @@ class _Writer:
         self.constants: list[str] = []
         self.functions: dict[str, str] = {}  # The name of each, by the text that follows it.
         self.arena_bytes = header.ARENA_ALIGNMENT  # C has no arrays of length 0.
-        self._constant_names: dict[tuple[str, bytes], str] = {}
+        self.constant_names: dict[tuple[str, bytes], str] = {}
 
     def entry(self, entry: Entry) -> str:
         alignment = self.library.alignment
@@ -66,13 +68,13 @@ class _Writer:
         """Equal arrays are written once."""
         assert storage.data is not None
         key = c_type(storage.dtype), storage.data.tobytes()
-        if key not in self._constant_names:
-            name = self._constant_names[key] = f"{role}_{len(self.constants)}"
+        if key not in self.constant_names:
+            name = self.constant_names[key] = f"{role}_{len(self.constants)}"
             texts, step = numbers(storage.data), NUMBERS_A_LINE
             rows = ",\n".join(", ".join(texts[at : at + step]) for at in range(0, len(texts), step))
             declaration = f"static const {key[0]} {name}[] ALIGNED({self.library.alignment})"
             self.constants.append(f"{declaration} = {{\n{rows}\n}};\n")
-        return self._constant_names[key]
+        return self.constant_names[key]
 
     def _function(self, call: Call) -> str:
         """The kernel with this call's shape."""
