@@ -50,6 +50,6 @@ def _panel(axes: Any, table: Table) -> None:
         axes.text(1, place, f"{ratio:.2f}×", transform=axes.get_yaxis_transform(), va="center")
     axes.set_yticks(places, list(table.bars))
     axes.set(xlim=(0, 1.03 * max(*ratios, 1)), ylim=(len(ratios) - 0.4, -0.6))
-    axes.set_title(table.title, loc="left", fontsize=10, fontweight="bold")
+    axes.set_title(textwrap.fill(table.title, 50), loc="left", fontsize=10, fontweight="bold")
     axes.tick_params(left=False, labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)

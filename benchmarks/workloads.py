@@ -320,7 +320,7 @@ def random_data(sample_shape: Shape, count: int) -> tuple[Array, Array]:
 
 def training_data(name: str, count: int, input_shape: Shape | None = None) -> tuple[Array, Array]:
     x, y = random_data(input_shape or NETWORKS[name].input_shape, count)
-    if NETWORKS[name].labels_pixels:
+    if name in NETWORKS and NETWORKS[name].labels_pixels:
         y = np.random.default_rng(0).integers(0, CLASSES, x.shape[:-1])
     return x, y
 

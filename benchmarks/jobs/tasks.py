@@ -19,7 +19,7 @@ def work_and_chain(
     """Seconds, from each task's median time, for the step as cut up for each count in turn."""
     net = workloads.network(name, backend)
     trainer = trainer_of(net, "timing")
-    batch = trainer.samples(*workloads.random_data(net.input_shape, workloads.BATCH)).whole()
+    batch = trainer.samples(*workloads.training_data(name, workloads.BATCH)).whole()
     runners, steps = {}, defaultdict(list)
     for threads in [*thread_counts] * (1 + rounds):
         nn.set_num_threads(threads)

@@ -177,7 +177,9 @@ def test_gradients_are_applied_only_when_fresh_and_finite(backend):
     assert_same(net.get_weights(), before)
 
 
-@pytest.mark.parametrize("use", ["nest", "resize", "pickle", "to_c", "to_onnx"])
+@pytest.mark.parametrize(
+    "use", ["nest", "resize", "pickle", "to_c", pytest.param("to_onnx", marks=pytest.mark.ci)]
+)
 def test_taking_an_outdated_originals_weights_elsewhere_warns(use, tmp_path):
     if use == "to_onnx":
         pytest.importorskip("onnx")
