@@ -70,6 +70,7 @@ def test_the_same_bytes_on_a_microcontroller(name, options, tmp_path):
     assert outputs(FIRMWARE / "run.sh", tmp_path, *options.split()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lenet", "groups", "branches"])
 def test_the_same_bytes_in_webassembly(name, tmp_path):
     pytest.importorskip("ziglang")
